@@ -1,0 +1,3 @@
+from fastnn_client._cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""The fastnn command: parse, call, print."""

@@ -1,0 +1,1 @@
+"""The clients: shells that wait for what the rules and transports do."""

@@ -1,0 +1,1 @@
+"""Neutral values to and from HTTP bodies and protobuf. No I/O."""

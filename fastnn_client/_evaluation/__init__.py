@@ -1,0 +1,1 @@
+"""Running examples through a served model, and scoring the results."""

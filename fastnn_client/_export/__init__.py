@@ -1,0 +1,1 @@
+"""Writing checkpoints and modules as Triton model folders."""

@@ -1,0 +1,1 @@
+"""Text and speech from streaming models."""

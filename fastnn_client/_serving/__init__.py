@@ -1,0 +1,1 @@
+"""Running a real Triton on this machine, without Docker."""

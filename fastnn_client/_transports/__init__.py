@@ -1,0 +1,1 @@
+"""Moving bytes. Foreign exceptions are translated here and go no further."""

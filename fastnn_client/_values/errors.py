@@ -1,0 +1,45 @@
+"""The errors that callers catch. Each holds only its message, so each pickles."""
+
+
+class FastNNError(Exception):
+    """The base of every error that this library raises."""
+
+
+class InputError(FastNNError, ValueError):
+    """A batch, file or argument is wrong. Nothing was sent."""
+
+
+class TransportError(FastNNError):
+    """The connection failed, or broke before the reply was whole."""
+
+
+class ConnectError(TransportError):
+    """No connection could be made."""
+
+
+class RequestTimeout(TransportError, TimeoutError):
+    """The deadline passed, or a stream stayed silent for too long."""
+
+
+class ServerError(FastNNError):
+    """The server reported a failure. The message holds the server's own, whole."""
+
+
+class ModelNotFound(ServerError):
+    """The server has no such model or version, or has not loaded it."""
+
+
+class InvalidRequest(ServerError):
+    """The server refused the request as it was made."""
+
+
+class AccessDenied(ServerError):
+    """Credentials are missing or wrong, or this part of the API is restricted."""
+
+
+class Unavailable(ServerError):
+    """The server cannot take the request now: its queue is full or the model is loading."""
+
+
+class ProtocolError(FastNNError):
+    """The reply was malformed, or past a stated limit."""

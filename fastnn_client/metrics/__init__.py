@@ -1,0 +1,1 @@
+"""Accumulators behind the default score of each task."""
