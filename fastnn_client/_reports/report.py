@@ -1,0 +1,113 @@
+"""The result of an evaluation."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Latency:
+    """How long requests took, as the client measured them.
+
+    Attributes:
+        requests: How many were measured.
+        p50_ms: The median, in milliseconds.
+        p90_ms: The 90th percentile.
+        p99_ms: The 99th percentile.
+        max_ms: The slowest request.
+        edges_ms: The rising edges of the histogram's bins, one more than there are bins.
+        counts: The requests in each bin.
+    """
+
+    requests: int
+    p50_ms: float
+    p90_ms: float
+    p99_ms: float
+    max_ms: float
+    edges_ms: tuple[float, ...] = ()
+    counts: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConfusionMatrix:
+    """How often each label was taken for each other one.
+
+    Attributes:
+        labels: The names of the rows and of the columns.
+        counts: `counts[expected][predicted]`.
+    """
+
+    labels: tuple[str, ...]
+    counts: tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mistake:
+    """An example that the model got wrong, as text for a person to read.
+
+    Attributes:
+        source: Where to find the example: its file and line, its id or its position.
+        input: What the model was given.
+        expected: The label.
+        predicted: What the model said.
+        severity: Ranks the mistakes of one report, higher being worse.
+    """
+
+    source: str
+    input: str
+    expected: str
+    predicted: str
+    severity: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """How closely a served model matches a local one.
+
+    Attributes:
+        examples: How many examples both were given.
+        max_difference: The largest absolute difference between their outputs.
+        equal_predictions: The share of examples with the same prediction, from 0 to 100.
+    """
+
+    examples: int
+    max_difference: float
+    equal_predictions: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """The scores of an evaluation, and how it ran.
+
+    Attributes:
+        metrics: Scores by name. The built-in ones run from 0 to 100; a metric of your own keeps
+            its scale, and gives a list where it has a value per class.
+        examples: How many examples were scored.
+        seconds: How long the evaluation took.
+        latency: How long its requests took.
+        truncated: How many examples were longer than the model takes, and were cut.
+        model_name: The model's name on the server.
+        model_version: The version that answered.
+        protocol: `grpc` or `http`.
+        task: The processor's task, if there was one.
+        confusion: The confusion matrix, for tasks with one label an example.
+        worst_errors: The worst mistakes, worst first.
+        comparison: The comparison with a local model, if one was asked for.
+    """
+
+    metrics: dict[str, Any]
+    examples: int
+    seconds: float
+    latency: Latency | None = None
+    truncated: int = 0
+    model_name: str = ""
+    model_version: str = ""
+    protocol: str = ""
+    task: str | None = None
+    confusion: ConfusionMatrix | None = None
+    worst_errors: tuple[Mistake, ...] = ()
+    comparison: Comparison | None = None
+
+    @property
+    def throughput(self) -> float:
+        """Examples a second."""
+        return self.examples / self.seconds if self.seconds else 0.0
