@@ -1,1 +1,15 @@
-"""Accumulators behind the default score of each task."""
+"""Accumulators behind the default score of each task. Their scores run from 0 to 100."""
+
+from typing import Any, Protocol
+
+__all__ = ["Metric"]
+
+
+class Metric(Protocol):
+    """Anything with torchmetrics' `update` and `compute`."""
+
+    def update(self, predictions: Any, targets: Any, /) -> None:
+        """Take in some predictions and their targets."""
+
+    def compute(self) -> Any:
+        """The score so far, or a mapping of several by name."""

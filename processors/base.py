@@ -1,0 +1,233 @@
+"""The base class of every processor."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
+
+from torch.utils.data import DataLoader, Dataset
+
+from fastnn_client._values.errors import InputError
+from fastnn_client._values.spec import ModelSpec
+from fastnn_client._values.tasks import CHECKPOINT_PARAMETER, TASK_PARAMETER
+from fastnn_client.processors.batches import Batch, Row, split_outputs, stack
+from fastnn_client.processors.examples import blame
+from fastnn_client.processors.loading import BatchLoader, RowDataset, RowStream, is_indexable
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+    from fastnn_client.metrics import Metric
+
+ResultT = TypeVar("ResultT")
+
+
+class Described(Protocol):
+    """What a processor reads from a client."""
+
+    @property
+    def spec(self) -> ModelSpec: ...
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How one result compares with its target, for the report.
+
+    Attributes:
+        input: The example, as text.
+        expected: The target, as text.
+        predicted: The result, as text.
+        error: 0 where the result is right. The report lists the largest.
+        confusion: Pairs of expected and predicted label names, to count in the confusion matrix.
+    """
+
+    input: str
+    expected: str
+    predicted: str
+    error: float
+    confusion: Sequence[tuple[str, str]] = ()
+
+
+class Processor(Generic[ResultT]):
+    """Turns examples into batches, and a model's outputs into results.
+
+    A subclass writes `encode` and `decode`. For `evaluate`, its examples hold a `label`, or it
+    overrides `target`. Everything else is optional.
+
+    Attributes:
+        task: The task's name, for reports.
+        bare_key: The key under which an example that is not a mapping is put, if any.
+        single_row: A promise that every example is one row, so that counting needs no encoding.
+        pad_values: The inputs that may be padded, each with its filler. Others must agree in shape.
+        padding_side: Where the filler goes, `"right"` or `"left"`.
+        batch_rows: The most rows in a request of `predict` or `evaluate`.
+        batch_tokens: The most tokens in such a request, padding included.
+    """
+
+    task: ClassVar[str | None] = None
+    bare_key: ClassVar[str | None] = None
+    single_row: ClassVar[bool] = False
+    pad_values: Mapping[str, float] = {}
+    padding_side: str = "right"
+    batch_rows: int = 64
+    batch_tokens: int = 1024
+    _shapes: Mapping[str, tuple[int, ...]] = {}
+
+    @classmethod
+    def from_pretrained(cls, checkpoint: str | os.PathLike[str], **options: Any) -> Self:
+        """Build the processor from a Hub id or a checkpoint folder."""
+        raise NotImplementedError(f"{cls.__name__} does not build from a checkpoint")
+
+    @classmethod
+    def from_client(cls, client: Described, **options: Any) -> Self:
+        """Build the processor from the checkpoint that an exported model's config records.
+
+        Args:
+            client: A client of a model that `fastnn export` wrote.
+            **options: As for `from_pretrained`.
+        """
+        spec = client.spec
+        checkpoint, task = map(spec.parameters.get, (CHECKPOINT_PARAMETER, TASK_PARAMETER))
+        if not checkpoint:
+            raise InputError(
+                f"the config of model {spec.name!r} records no checkpoint: "
+                f"use {cls.__name__}.from_pretrained(checkpoint)"
+            )
+        if task and cls.task and task != cls.task:
+            raise InputError(f"model {spec.name!r} is for {task}, {cls.__name__} for {cls.task}")
+        return cls.from_pretrained(checkpoint, **options).for_model(client)
+
+    def for_model(self, client: Described) -> Self:
+        """A copy that pads to the model's sizes where those are fixed.
+
+        `from_client`, `predict` and `evaluate` call it themselves.
+        """
+        ours = {theirs: name for name, theirs in (getattr(client, "input_names", 0) or {}).items()}
+        fitted = copy.copy(self)
+        fitted._shapes = {ours.get(i.name, i.name): i.shape[1:] for i in client.spec.inputs}
+        return fitted
+
+    def encode(self, example: Any) -> Mapping[str, Any] | Sequence[Mapping[str, Any]]:
+        """One example as a row, or as a list of rows. A row is a dict of inputs, or a `Row`."""
+        raise NotImplementedError(f"{type(self).__name__} must define encode")
+
+    def decode(self, outputs: Sequence[Mapping[str, Any]], rows: Sequence[Row]) -> ResultT:
+        """One example's result, from its rows and the outputs of each, without a batch axis."""
+        raise NotImplementedError(f"{type(self).__name__} must define decode")
+
+    def collate(self, rows: Sequence[Row]) -> Batch:
+        """Pad and join rows. It serves as `collate_fn` for the dataset that `process` gives."""
+        for row in rows:
+            if row.keys() != rows[0].keys():
+                raise InputError(
+                    f"example {row.index} has the keys {sorted(row)}, "
+                    f"but example {rows[0].index} has {sorted(rows[0])}"
+                )
+        left = self.padding_side == "left"
+        batch = Batch()
+        for name in rows[0]:
+            values, shape = [row[name] for row in rows], self._shapes.get(name, ())
+            batch[name] = stack(name, values, self.pad_values.get(name), shape, left)
+        batch.rows = rows
+        return batch
+
+    def process(self, examples: Iterable[Any] | Dataset[Any]) -> Dataset[Row]:
+        """The examples as a dataset of unpadded rows: iterable if they are, else map-style."""
+        examples = self._examples(examples)
+        return (RowDataset if is_indexable(examples) else RowStream)(self, examples)
+
+    def process_batch(
+        self,
+        examples: Iterable[Any] | Dataset[Any],
+        mini_batch_size: int = 8,
+        *,
+        group_by_length: bool = False,
+        num_workers: int = 0,
+        multiprocessing_context: Any = None,
+    ) -> DataLoader[Batch]:
+        """The examples as a lazy DataLoader of padded batches, in the examples' order.
+
+        Args:
+            examples: Any iterable or dataset.
+            mini_batch_size: The most rows in a batch. An example's windows stay together, so
+                one with more windows than this makes a larger batch of its own.
+            group_by_length: Put examples of like length together. `batch.indices` tells which.
+            num_workers: How many processes encode.
+            multiprocessing_context: As for a DataLoader.
+        """
+        if mini_batch_size < 1:
+            raise InputError(f"mini_batch_size must be at least 1, not {mini_batch_size}")
+        return BatchLoader(
+            self,
+            self._examples(examples),
+            mini_batch_size,
+            group_by_length,
+            num_workers=num_workers,
+            multiprocessing_context=multiprocessing_context,
+        )
+
+    def process_output_batch(self, outputs: Mapping[str, Any], batch: Batch) -> list[ResultT]:
+        """One result for each example in `batch`, from the model's `outputs` for that batch."""
+        if not isinstance(batch, Batch):
+            raise InputError(
+                "process_output_batch(outputs, batch) takes a batch from process_batch as its "
+                f"second argument, not {type(batch).__name__}"
+            )
+        pairs = zip(split_outputs(outputs, len(batch.rows)), batch.rows, strict=True)
+        examples = (list(group) for _, group in groupby(pairs, lambda pair: pair[1].index))
+        return [self.decode([out for out, _ in own], [row for _, row in own]) for own in examples]
+
+    def target(self, example: Any) -> Any:
+        """The right answer to an example. A missing or unknown label raises `InputError`."""
+        if not isinstance(example, Mapping) or example.get("label") is None:
+            raise InputError("it has no 'label' to score against")
+        return example["label"]
+
+    def default_metrics(self) -> dict[str, Metric]:
+        """New accumulators for the task's usual scores."""
+        return {}
+
+    def metric_inputs(self, results: Sequence[ResultT], targets: Sequence[Any]) -> tuple[Any, Any]:
+        """The two arguments of each metric's `update`, for some results and their targets."""
+        return list(results), list(targets)
+
+    def judge(self, example: Any, result: ResultT, target: Any) -> Verdict | None:
+        """Compare a result with its target, for the worst errors and the confusion matrix."""
+        return None
+
+    def same_prediction(self, first: ResultT, second: ResultT) -> bool:
+        """Whether two results say the same, their scores aside. `compare` counts these."""
+        return bool(first == second)
+
+    def _examples(self, examples: Any) -> Any:
+        """What the caller gave, as a collection of examples."""
+        if isinstance(examples, RowDataset | RowStream | BatchLoader):
+            return examples.examples
+        collection = isinstance(examples, Iterable) or is_indexable(examples)
+        if not collection or isinstance(examples, str | bytes | Mapping):
+            raise InputError(
+                f"expected a list or another iterable of examples, not {type(examples).__name__}: "
+                "put a single example in a list, and read a file with read_examples"
+            )
+        return examples
+
+    def _example(self, example: Any) -> Any:
+        """An example as `encode`, `target` and `judge` get it."""
+        if self.bare_key is None or isinstance(example, Mapping):
+            return example
+        return {self.bare_key: example}
+
+    def _rows(self, example: Any, index: int) -> list[Row]:
+        with blame(example, index):
+            encoded = self.encode(self._example(example))
+            made = [encoded] if isinstance(encoded, Mapping) else list(encoded or ())
+            if not made or not all(isinstance(row, Mapping) for row in made):
+                raise InputError("encode must give a dict of inputs, or a list of such dicts")
+        rows = [row if isinstance(row, Row) else Row(row) for row in made]
+        for row in rows:
+            row.index = index
+        return rows

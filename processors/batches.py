@@ -1,0 +1,145 @@
+"""Rows, and the padded batches that are made of them."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from fastnn_client._values.errors import InputError
+
+T = TypeVar("T")
+
+
+class Row(dict[str, Any]):
+    """One row of a batch: the model's inputs by name, without a batch axis.
+
+    Args:
+        inputs: Arrays, tensors, lists, numbers or strings.
+        context: What decoding needs, such as offsets or an image's size. It is never sent.
+        length: The row's tokens, for grouping. Left out, it is the length of `input_ids`, if any.
+        truncated: Whether some of the example was cut off to fit the model.
+
+    Attributes:
+        index: The position of the row's example, which the processor sets.
+    """
+
+    def __init__(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        context: Any = None,
+        length: int | None = None,
+        truncated: bool = False,
+    ) -> None:
+        super().__init__(inputs)
+        self.context = context
+        self.length = len(self.get("input_ids", ())) if length is None else length
+        self.truncated = truncated
+        self.index = 0
+
+
+class Batch(dict[str, Any]):
+    """A dict of padded tensors, for `client.request(batch)` or `model(**batch)`.
+
+    Attributes:
+        rows: The unpadded rows, with their context. They are no key, so they are never sent.
+    """
+
+    rows: Sequence[Row] = ()
+
+    @property
+    def indices(self) -> torch.Tensor:
+        """For each row, the position of its example. An example's windows repeat it."""
+        return torch.tensor([row.index for row in self.rows], dtype=torch.int64)
+
+    def __missing__(self, key: str) -> torch.Tensor:
+        if key != "indices":
+            raise KeyError(key)
+        return self.indices
+
+
+def stack(
+    name: str, values: Sequence[Any], pad_value: float | None, shape: Sequence[int], left: bool
+) -> Any:
+    """Join one input of several rows, padded to `shape` or, on a free axis, to the longest."""
+    if isinstance(values[0], str | bytes):
+        return np.array(values, dtype=object)
+    arrays = [_as_array(name, value) for value in values]
+    shapes = {array.shape for array in arrays}
+    if len(shapes) > 1 and (pad_value is None or len({len(each) for each in shapes}) > 1):
+        raise InputError(
+            f"rows differ in the shape of {name!r} ({min(shapes)} and {max(shapes)}); to pad it, "
+            "give it a value in the processor's `pad_values` and the same rank in each row"
+        )
+    sizes = [max(axis) for axis in zip(*shapes, strict=True)]
+    if pad_value is not None and len(shape) == len(sizes):
+        # A row wider than the model stays whole, and the client's shape check names it.
+        sizes = [max(pair) for pair in zip(sizes, shape, strict=True)]
+    dtype = np.result_type(*{array.dtype for array in arrays})
+    joined = np.full((len(arrays), *sizes), pad_value or 0, dtype=dtype)
+    for number, array in enumerate(arrays):
+        spans = zip(array.shape, sizes, strict=True)
+        place = [slice(size - n, size) if left else slice(n) for n, size in spans]
+        joined[(number, *place)] = array  # type: ignore[arg-type]
+    return torch.from_numpy(joined) if dtype.kind in "biuf" else joined
+
+
+def _as_array(name: str, value: Any) -> np.ndarray[Any, Any]:
+    try:
+        if isinstance(value, torch.Tensor):
+            return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+        array = np.asarray(value)
+    except ValueError as error:
+        raise InputError(f"{name!r} is not a rectangular array: {error}") from error
+    # As torch does, so that a batch also fits a local model.
+    python_floats = array.dtype == np.float64 and not isinstance(value, np.ndarray | np.generic)
+    return array.astype(np.float32) if python_floats else array
+
+
+def pack(items: Iterable[T], fits: Callable[[list[T]], bool]) -> Iterator[list[T]]:
+    """Cut `items` into runs, each as long as `fits` allows. An item too large alone goes alone."""
+    run: list[T] = []
+    for item in items:
+        run.append(item)
+        if len(run) > 1 and not fits(run):
+            yield run[:-1]
+            run = [item]
+    if run:
+        yield run
+
+
+def split_outputs(outputs: Mapping[str, Any], rows: int) -> list[dict[str, Any]]:
+    """Give each row its own slice of every output."""
+    for name, value in outputs.items():
+        if value.shape[:1] != (rows,):
+            raise InputError(
+                f"output {name!r} has shape {list(value.shape)}, but the batch has {rows} rows"
+            )
+    return [{name: value[row] for name, value in outputs.items()} for row in range(rows)]
+
+
+def find_output(outputs: Mapping[str, Any], *names: str, or_only: bool = False) -> Any:
+    """The output with the first of `names` that is there, TorchScript's `name__0` included.
+
+    With `or_only`, a model's only output is taken whatever its name.
+    """
+    for name in names:
+        for key in outputs:
+            if name in (key, key.rpartition("__")[0]):
+                return outputs[key]
+    if or_only and len(outputs) == 1:
+        return next(iter(outputs.values()))
+    raise InputError(
+        f"expected an output named {' or '.join(map(repr, names))}, but the model gives "
+        f"{', '.join(outputs)}; name the right one with "
+        f"FastNNClient(..., output_names={{{names[0]!r}: ...}})"
+    )
+
+
+def require_numbers(output: torch.Tensor) -> torch.Tensor:
+    """The output as float32 on the CPU. NaN is refused, as it would decode to some answer."""
+    output = output.detach().to("cpu", torch.float32)
+    if np.isnan(output.numpy()).any():
+        raise InputError("the model gave NaN for it")
+    return output

@@ -1,0 +1,59 @@
+"""Matching the labels in a dataset to a model's."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fastnn_client._values.errors import InputError
+
+_MOST_LISTED = 20
+
+
+class Labels:
+    """A model's label names, by id."""
+
+    def __init__(self, names: Sequence[str] | Mapping[int, str]) -> None:
+        if isinstance(names, Mapping):
+            by_id = {int(key): name for key, name in names.items()}
+            names = [by_id.get(i, f"LABEL_{i}") for i in range(max(by_id, default=-1) + 1)]
+        self.names = tuple(map(str, names))
+        self._ids: dict[str, list[int]] = {}
+        for label_id, name in enumerate(self.names):
+            self._ids.setdefault(name.strip().casefold(), []).append(label_id)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def find(self, label: Any) -> int:
+        """The id of a label given as a name in any case, as an id, or as an id in text.
+
+        A name wins over an id, so a model whose labels are "1" to "5" takes them as written.
+        """
+        label = label.item() if getattr(label, "ndim", None) == 0 else label
+        if isinstance(label, str):
+            matches = self._ids.get(label.strip().casefold(), [])
+            if len(matches) > 1:
+                matches = [i for i in matches if self.names[i] == label.strip()] or matches
+            if len(matches) > 1:
+                raise InputError(f"the label {label!r} names the ids {matches}: give the id")
+            if matches:
+                return matches[0]
+        number = as_number(label)
+        # Where the names are numbers too, "0" among "1" to "5" is a mistake and no id.
+        a_name = isinstance(label, str) and all(name.strip().isdigit() for name in self.names)
+        if number is not None and number.is_integer() and 0 <= number < len(self) and not a_name:
+            return int(number)
+        listed = ", ".join(self.names[:_MOST_LISTED]) + (", ..." * (len(self) > _MOST_LISTED))
+        raise InputError(
+            f"unknown label {label!r:.80}; the model's are {listed} (ids 0 to {len(self) - 1})"
+        )
+
+
+def as_number(value: Any) -> float | None:
+    """A number, also from text or a tensor of one element, or else None."""
+    if isinstance(value, str | numbers.Real) or getattr(value, "ndim", None) == 0:
+        try:
+            return float(value)
+        except (ValueError, OverflowError):
+            return None
+    return None
