@@ -1,7 +1,13 @@
 """The result of an evaluation."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
+
+from fastnn_client._reports import storage
+from fastnn_client._reports.page import render_page
+from fastnn_client._reports.table import render_table
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,3 +117,28 @@ class Report:
     def throughput(self) -> float:
         """Examples a second."""
         return self.examples / self.seconds if self.seconds else 0.0
+
+    def __str__(self) -> str:
+        return render_table(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as JSON-ready data, with its `format_version`. NaN becomes `None`."""
+        return storage.to_document({**asdict(self), "throughput": self.throughput})
+
+    def to_html(self) -> str:
+        """The report as one page that loads nothing else and runs no script."""
+        return render_page(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the page if `path` ends in `.html`, and otherwise JSON, whole or not at all."""
+        is_page = Path(path).suffix.lower() in (".html", ".htm")
+        storage.write_whole(Path(path), self.to_html() if is_page else storage.dump(self.to_dict()))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Report":
+        """Read a report that `save` wrote as JSON.
+
+        Raises:
+            InputError: The file is no report, or its format is newer than this version reads.
+        """
+        return storage.load(cls, Path(path))
