@@ -1,0 +1,84 @@
+"""COCO's detection annotations."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from fastnn_client._files.cells import as_list, exact_text, number, objects, shown
+from fastnn_client._files.columns import IMAGE_TASKS
+from fastnn_client._files.examples import Example, errors_at, find_image, mapped_label
+from fastnn_client._files.options import ReadOptions
+from fastnn_client._values.errors import InputError
+from fastnn_client._values.tasks import OBJECT_DETECTION
+
+_FIELDS = ("boxes", "labels", "iscrowd", "area")
+
+
+def read_coco(document: dict[str, Any], options: ReadOptions) -> Iterator[Example]:
+    path, detecting = options.path, options.task == OBJECT_DETECTION
+    if options.task not in IMAGE_TASKS or (options.labels and not detecting):
+        raise InputError(
+            f"{path} is a COCO file, which is for {OBJECT_DETECTION}, "
+            f"but the task is {options.task}"
+        )
+    options.refuse_columns("COCO JSON")
+    images = _by_id(document, "images", options)
+    labelled = "annotations" in document if options.labels is None else options.labels
+    found = _annotations(document, images, options) if labelled and detecting else {}
+    # COCO's own layout has annotations/instances_val2017.json beside val2017/.
+    split, root = path.stem.rpartition("_")[2], path.absolute().parent.parent
+    folders = (path.parent / "images", path.parent / split, root / split, root / "images" / split)
+    for place, (key, image) in enumerate(images.items()):
+        source = f"{path}, images[{place}]"
+        with errors_at(source):
+            file = find_image(exact_text(image.get("file_name"), "file_name"), options, *folders)
+            example: Example = {"source": source, "id": key, "image": file}
+            if key in found and image.get("width") and image.get("height"):
+                example |= {side: number(image[side], side) for side in ("width", "height")}
+        yield example | found.get(key, {})
+
+
+def _annotations(
+    document: dict[str, Any], images: dict[int | str, Any], options: ReadOptions
+) -> dict[int | str, Example]:
+    names = {}
+    for key, category in _by_id(document, "categories", options).items():
+        with errors_at(f"{options.path}, category {key}"):
+            names[key] = mapped_label(exact_text(category.get("name"), "name"), options)
+    found: dict[int | str, Example] = {key: {field: [] for field in _FIELDS} for key in images}
+    for place, entry in enumerate(objects(document, "annotations", str(options.path))):
+        with errors_at(f"{options.path}, annotations[{place}]"):
+            image, category = _key(entry.get("image_id")), _key(entry.get("category_id"))
+            if image not in images:
+                raise InputError(f"no image has the id {shown(image)}")
+            if category not in names:
+                raise InputError(f"no category has the id {shown(category)}")
+            box = [number(value, "bbox value") for value in as_list(entry.get("bbox"), "bbox")]
+            if len(box) != 4 or min(box[2:]) < 0:
+                raise InputError(f"a bbox is [x, y, width, height], not {shown(box)}")
+            x, y, width, height = box
+            area = width * height if entry.get("area") is None else number(entry["area"], "area")
+            crowd = bool(number(entry.get("iscrowd") or 0, "iscrowd"))
+        values = ([x, y, x + width, y + height], names[category], crowd, area)
+        for field, value in zip(_FIELDS, values, strict=True):
+            found[image][field].append(value)
+    return found
+
+
+def _by_id(document: dict[str, Any], kind: str, options: ReadOptions) -> dict[int | str, Any]:
+    entries = {}
+    for place, entry in enumerate(objects(document, kind, str(options.path))):
+        with errors_at(f"{options.path}, {kind}[{place}]"):
+            if (key := _key(entry.get("id"))) in entries:
+                raise InputError(f"the id {shown(key)} is used twice")
+        entries[key] = entry
+    return entries
+
+
+def _key(value: object) -> int | str:
+    """An id, the same whether it was written as 7, 7.0 or "7"."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, int):
+        return value
+    text = exact_text(value, "id")
+    return int(text) if text.isdecimal() and len(text) < 20 else text

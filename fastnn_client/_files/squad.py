@@ -1,0 +1,32 @@
+"""SQuAD 1.1 and 2.0."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from fastnn_client._files.cells import objects
+from fastnn_client._files.examples import Example, build_example
+from fastnn_client._files.options import ReadOptions
+from fastnn_client._values.errors import InputError
+from fastnn_client._values.tasks import QUESTION_ANSWERING
+
+
+def read_squad(articles: list[Any], options: ReadOptions) -> Iterator[Example]:
+    if options.task != QUESTION_ANSWERING:
+        raise InputError(
+            f"{options.path} is a SQuAD file, which is for {QUESTION_ANSWERING}, "
+            f"but the task is {options.task}"
+        )
+    options.refuse_columns("SQuAD JSON")
+    for a, article in enumerate(objects({"data": articles}, "data", str(options.path))):
+        in_article = f"{options.path}, data[{a}]"
+        for p, paragraph in enumerate(objects(article, "paragraphs", in_article)):
+            in_paragraph = f"{in_article}.paragraphs[{p}]"
+            for q, entry in enumerate(objects(paragraph, "qas", in_paragraph)):
+                answers = [] if entry.get("is_impossible") is True else entry.get("answers")
+                values = {
+                    "id": entry.get("id"),
+                    "question": entry.get("question"),
+                    "context": paragraph.get("context"),
+                    "label": None if options.labels is False else answers,
+                }
+                yield build_example(values, f"{in_paragraph}.qas[{q}]", options)
