@@ -203,6 +203,12 @@ class Processor(Generic[ResultT]):
         """Whether two results say the same, their scores aside. `compare` counts these."""
         return bool(first == second)
 
+    @property
+    def _fixed_width(self) -> int | None:
+        """The number of tokens that the model insists on, if it does."""
+        shape = self._shapes.get("input_ids", ())
+        return shape[0] if len(shape) == 1 and shape[0] > 0 else None
+
     def _examples(self, examples: Any) -> Any:
         """What the caller gave, as a collection of examples."""
         if isinstance(examples, RowDataset | RowStream | BatchLoader):

@@ -65,7 +65,7 @@ def stack(
     """Join one input of several rows, padded to `shape` or, on a free axis, to the longest."""
     if isinstance(values[0], str | bytes):
         return np.array(values, dtype=object)
-    arrays = [_as_array(name, value) for value in values]
+    arrays = [as_array(name, value) for value in values]
     shapes = {array.shape for array in arrays}
     if len(shapes) > 1 and (pad_value is None or len({len(each) for each in shapes}) > 1):
         raise InputError(
@@ -85,7 +85,8 @@ def stack(
     return torch.from_numpy(joined) if dtype.kind in "biuf" else joined
 
 
-def _as_array(name: str, value: Any) -> np.ndarray[Any, Any]:
+def as_array(name: str, value: Any) -> np.ndarray[Any, Any]:
+    """A tensor, a list or a number as an array."""
     try:
         if isinstance(value, torch.Tensor):
             return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
@@ -143,3 +144,10 @@ def require_numbers(output: torch.Tensor) -> torch.Tensor:
     if np.isnan(output.numpy()).any():
         raise InputError("the model gave NaN for it")
     return output
+
+
+def has_token_axis(name: str, output: Any, width: int) -> bool:
+    """Whether one row's output has an entry for each token. Class scores may be as many."""
+    shape = getattr(output, "shape", ())
+    per_token = len(shape) > 1 or name.startswith(("start_logits", "end_logits"))
+    return per_token and shape[:1] == (width,)

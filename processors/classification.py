@@ -32,6 +32,17 @@ class Classification:
     scores: tuple[float, ...]
 
 
+def judge_logits(logits: torch.Tensor, targets: torch.Tensor, text: str = "") -> list[Verdict]:
+    """A verdict for each row of class scores, where the labels are known by their ids alone."""
+    verdicts = []
+    for scores, target in zip(logits.float().softmax(-1).tolist(), targets.tolist(), strict=True):
+        pair = str(int(target)), str(scores.index(max(scores)))
+        counts = 0 <= target < len(scores)
+        error = 1 - scores[target] if counts and pair[0] != pair[1] else 0.0
+        verdicts.append(Verdict(text, *pair, error, [pair] if counts else []))
+    return verdicts
+
+
 class Classifier(Processor[Classification]):
     """Decodes and scores one label for each example. A subclass sets `labels` and encodes."""
 
@@ -73,9 +84,10 @@ class Classifier(Processor[Classification]):
     def _logits(self, outputs: Mapping[str, Any]) -> torch.Tensor:
         logits: torch.Tensor = find_output(outputs, "logits", or_only=True)
         logits = torch.atleast_1d(logits)
-        if logits.shape != (len(self.labels),):
+        if logits.ndim > 1:
             raise InputError(
-                f"the processor has {len(self.labels)} labels, but the model gives logits of "
-                f"shape {list(logits.shape)} for each example: is it the same checkpoint and task?"
+                f"{self.task} needs one logit for each label, but the model gives shape "
+                f"{list(logits.shape)} for each example: is the model for another task?"
             )
+        self.labels.check_count(len(logits))
         return require_numbers(logits)

@@ -6,6 +6,8 @@ from typing import Any
 
 from fastnn_client._values.errors import InputError
 
+LABEL_KEYS = ("labels", "label")
+
 
 def name_example(example: Any, index: int) -> str:
     """Where the example came from, or else its position and id."""

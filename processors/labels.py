@@ -1,5 +1,6 @@
 """Matching the labels in a dataset to a model's."""
 
+import math
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,6 +25,17 @@ class Labels:
     def __len__(self) -> int:
         return len(self.names)
 
+    def __contains__(self, name: str) -> bool:
+        return name.strip().casefold() in self._ids
+
+    def check_count(self, logits: int) -> None:
+        """Refuse a model that scores another number of labels."""
+        if logits != len(self):
+            raise InputError(
+                f"the processor has {len(self)} labels, but the model scores {logits}: "
+                "are they from the same checkpoint?"
+            )
+
     def find(self, label: Any) -> int:
         """The id of a label given as a name in any case, as an id, or as an id in text.
 
@@ -47,6 +59,14 @@ class Labels:
         raise InputError(
             f"unknown label {label!r:.80}; the model's are {listed} (ids 0 to {len(self) - 1})"
         )
+
+
+def require_score(label: Any) -> float:
+    """A label that must be a finite number."""
+    number = as_number(label)
+    if number is None or not math.isfinite(number):
+        raise InputError(f"the label must be a number, not {label!r:.80}")
+    return number
 
 
 def as_number(value: Any) -> float | None:

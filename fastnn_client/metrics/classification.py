@@ -21,6 +21,10 @@ class ClassificationScores:
     """
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every update."""
         self._right: Counter[int] = Counter()
         self._predicted: Counter[int] = Counter()
         self._expected: Counter[int] = Counter()
@@ -31,6 +35,8 @@ class ClassificationScores:
             raise InputError(
                 f"scores of shape {list(scores.shape)} do not fit targets of {list(targets.shape)}"
             )
+        if scores.isnan().any():
+            raise InputError("the model gave NaN")
         counted = targets != IGNORED
         predicted, expected = scores.argmax(-1)[counted], targets[counted]
         unknown = expected[(expected < 0) | (expected >= scores.shape[-1])]
@@ -43,6 +49,7 @@ class ClassificationScores:
         self._right.update(expected[predicted == expected].tolist())
 
     def compute(self) -> dict[str, float]:
+        """The scores so far."""
         if not self._expected:
             raise InputError(f"every label is {IGNORED}, so there is nothing to score")
         labels = sorted(self._expected | self._predicted)
@@ -58,6 +65,10 @@ class MultiLabelScores:
 
     def __init__(self, threshold: float = 0.5) -> None:
         self._threshold = threshold
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every update."""
         self._examples = self._all_right = 0
         self._counts = torch.zeros(3, 1, dtype=torch.int64)
 
@@ -71,6 +82,7 @@ class MultiLabelScores:
         )
 
     def compute(self) -> dict[str, float]:
+        """The scores so far."""
         each = [f1_score(*counts) for counts in self._counts.T.tolist() if any(counts)]
         return {
             "accuracy": 100 * self._all_right / self._examples,

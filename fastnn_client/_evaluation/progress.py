@@ -1,0 +1,34 @@
+"""The progress bar."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def progress_bar(title: str, total: int | None, shown: bool) -> Iterator[Callable[[int], None]]:
+    """A function that advances a bar on stderr. Off a terminal, only the last state is printed."""
+    if not shown:
+        yield lambda steps: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        refresh_per_second=2,
+        redirect_stdout=False,  # results may be going there
+    )
+    task = bar.add_task(title, total=total)
+    with bar:
+        try:
+            yield lambda steps: bar.advance(task, steps)
+        except BaseException:
+            bar.update(task, visible=False)  # so that an error is the only line
+            bar.live.transient = True
+            raise
+        bar.update(task, total=bar.tasks[0].completed)

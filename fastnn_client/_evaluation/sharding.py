@@ -1,0 +1,105 @@
+"""Sharing out one dataset between ranks, and making sure that it is one dataset."""
+
+import numbers
+import zlib
+from collections.abc import Iterator, Mapping
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, RandomSampler, WeightedRandomSampler
+
+from fastnn_client._evaluation.ranks import Ranks
+from fastnn_client._values.errors import InputError
+from fastnn_client.processors.loading import count, is_indexable, iterate
+
+_ADVICE = "with distributed=True, give every rank the whole dataset, and evaluate shards it"
+_SAMPLED_VALUES = 4096
+
+
+def share(data: Any, ranks: Ranks) -> Iterator[tuple[int, Any]]:
+    """This rank's examples or batches, each with its position in the whole."""
+    if ranks.size == 1:
+        return enumerate(iterate(data))
+    if any(ranks.gather(_is_sharded(data))):
+        raise InputError(f"the data is already sharded; {_ADVICE}")
+    if isinstance(data, DataLoader) and data.batch_sampler and is_indexable(data.dataset):
+        return _share_loader(data, ranks)
+    items = iterate(data)
+    first = list(islice(items, 1))
+    require_same(ranks.gather((count(data), _checksum(first))))
+    return _share_stream(chain(first, items), ranks)
+
+
+def _is_sharded(data: Any) -> bool:
+    """Whether torch, accelerate or Hugging Face datasets has split it between ranks."""
+    batches = getattr(data, "batch_sampler", None)
+    parts = [data, batches, getattr(batches, "sampler", None)]
+    parts += [getattr(data, name, None) for name in ("sampler", "dataset")]
+    return any(
+        getattr(part, "num_replicas", 1) > 1
+        or getattr(part, "num_processes", 1) > 1
+        or getattr(getattr(part, "_distributed", None), "world_size", 1) > 1
+        for part in parts
+    )
+
+
+def _share_stream(items: Iterator[Any], ranks: Ranks) -> Iterator[tuple[int, Any]]:
+    # Every rank reads everything. They compare their checksums when they have finished.
+    for position, item in enumerate(items):
+        ranks.checksum = _checksum(item, ranks.checksum)
+        if position % ranks.size == ranks.rank:
+            yield position, item
+
+
+def _share_loader(loader: DataLoader[Any], ranks: Ranks) -> Iterator[tuple[int, Any]]:
+    """A loader of this rank's batches alone. All follow rank 0's order, which may be shuffled."""
+    plan = [list(batch) for batch in loader.batch_sampler or ()]
+    dataset: Any = loader.dataset
+    indices = sorted(chain.from_iterable(plan))
+    drawn = isinstance(loader.sampler, RandomSampler | WeightedRandomSampler)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # for datasets that augment at random
+        ends = [dataset[i] for i in (0, len(dataset) - 1) if len(dataset)]
+    chosen = [len(indices) if drawn else indices, getattr(dataset, "indices", None)]
+    require_same(ranks.gather((len(dataset), _checksum([chosen, ends]))))
+    plan = ranks.gather(plan if ranks.rank == 0 else [])[0]
+    own = DataLoader(
+        dataset,
+        batch_sampler=plan[ranks.rank :: ranks.size],
+        collate_fn=loader.collate_fn,
+        num_workers=loader.num_workers,
+        timeout=loader.timeout,
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context,
+        prefetch_factor=loader.prefetch_factor,
+    )
+    return zip(range(ranks.rank, len(plan), ranks.size), own, strict=True)
+
+
+def require_same(fingerprints: list[Any]) -> None:
+    """Refuse to score if the ranks read different things."""
+    if len(set(fingerprints)) > 1:
+        raise InputError(
+            f"the ranks' data differs, so it is already sharded or shuffled apart; {_ADVICE}"
+        )
+
+
+def _checksum(value: Any, start: int = 0) -> int:
+    """A checksum of texts, numbers and arrays. Paths may differ between machines, so are left out."""
+    if isinstance(value, Mapping):
+        value = [item for key, item in value.items() if key != "source"]
+    if isinstance(value, list | tuple | range):
+        for item in value:
+            start = _checksum(item, start)
+        return start
+    if isinstance(value, torch.Tensor | np.ndarray):
+        flat = value.reshape(-1)
+        value = repr(flat[:: len(flat) // _SAMPLED_VALUES + 1].tolist())
+    elif not isinstance(value, bytes):
+        value = str(
+            value if isinstance(value, str | numbers.Number) else getattr(value, "name", "")
+        )
+    data = value if isinstance(value, bytes) else value.encode(errors="surrogatepass")
+    return zlib.crc32(data + b"\0", start)
