@@ -4,10 +4,12 @@ import os
 import shutil
 import socket
 import tempfile
+import time
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NoReturn
 
 from fastnn_client._serving.distribution import check_platform, fetch_distribution
 from fastnn_client._serving.environment import build_environment
@@ -180,6 +182,13 @@ class LocalTriton:
         if self._process is not None:
             self._process.stop(gracefully=False)
         self.stop()
+
+
+def serve_until_it_ends(server: LocalTriton) -> NoReturn:
+    while Path(f"/proc/{server.pid}").exists():
+        time.sleep(0.2)
+    log = server.log_path.read_text(encoding="utf-8", errors="replace")
+    raise FastNNError(f"Triton ended by itself. Its log ends: {log[-400:]}")
 
 
 def _lay_out_backends(folder: Path, python_backend: Path) -> None:

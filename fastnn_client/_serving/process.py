@@ -84,9 +84,6 @@ class ServerProcess:
         if ended or "error: creating server" in log:
             raise FastNNError(f"Triton did not start: {_errors(log)}")
 
-    def wait(self) -> None:
-        self._guardian.wait()
-
     def stop(self, *, gracefully: bool = True) -> None:
         if os.getpid() == self._owner:  # a forked child leaves its parent's server alone
             self._guardian.send_signal(signal.SIGTERM if gracefully else signal.SIGINT)

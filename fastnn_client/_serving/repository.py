@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fastnn_client._export.cache import cached_export
 from fastnn_client._export.config import check_format, parameters_of, read_config, write_config
+from fastnn_client._export.origin import find_origin
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.tasks import CHECKPOINT_PARAMETER, TASK_PARAMETER
 
@@ -94,10 +96,10 @@ def lay_out(view: Path, repository: Path, models: Sequence[Model], allow_image_u
             (shown / "config.pbtxt").unlink()
             write_config(shown, config)
         else:
-            from fastnn_client._export.cache import cached_export
-
             origin = model.parameters
-            exported = cached_export(origin[CHECKPOINT_PARAMETER], task=origin[TASK_PARAMETER])
+            exported = cached_export(
+                find_origin(origin[CHECKPOINT_PARAMETER]), task=origin[TASK_PARAMETER]
+            )
             (shown / "1").symlink_to(exported / "1")
 
 

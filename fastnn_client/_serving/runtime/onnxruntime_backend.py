@@ -1,0 +1,50 @@
+"""Stands in for Triton's native ONNX Runtime backend, which the local server lacks."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+from stand_in import Arrays, StandIn
+
+
+class TritonPythonModel(StandIn):
+    default_file = "model.onnx"
+
+    def load(self, path: Path, config: dict[str, Any]) -> None:
+        import onnxruntime  # not at the top: Triton also imports this file just to read the config
+
+        options = onnxruntime.SessionOptions()
+        # Idle threads that spin would take the core that the client needs.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        threads = config.get("parameters", {}).get("intra_op_thread_count", {})
+        options.intra_op_num_threads = int(threads.get("string_value", 0)) or _allowed_cores()
+        file = path / self.default_file if path.is_dir() else path
+        self._session = onnxruntime.InferenceSession(str(file), options, ["CPUExecutionProvider"])
+        self._outputs = [output["name"] for output in config["output"]]
+        inputs = [*self._session.get_inputs(), *self._session.get_overridable_initializers()]
+        for kind, actual in (("input", inputs), ("output", self._session.get_outputs())):
+            names = [tensor.name for tensor in actual]
+            if unknown := [t["name"] for t in config[kind] if t["name"] not in names]:
+                raise ValueError(f"the config has the {kind}s {unknown}, but the model has {names}")
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        return dict(zip(self._outputs, self._session.run(self._outputs, inputs), strict=True))
+
+    def read(self, tensors: list[Any]) -> Any:
+        arrays = [tensor.as_numpy() for tensor in tensors]
+        array = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+        # Given bytes, ONNX Runtime would read their printed form.
+        return np.frompyfunc(bytes.decode, 1, 1)(array) if array.dtype == object else array
+
+    def write(self, name: str, array: Any) -> Any:
+        if array.dtype == object:
+            array = np.frompyfunc(str.encode, 1, 1)(array)
+        return pb_utils.Tensor(name, np.ascontiguousarray(array))
+
+
+def _allowed_cores() -> int:
+    """0 lets ONNX Runtime choose, but it counts the machine's cores and not this process's."""
+    allowed = len(os.sched_getaffinity(0))
+    return allowed if allowed < (os.cpu_count() or 0) else 0

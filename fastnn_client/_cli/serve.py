@@ -1,0 +1,55 @@
+"""fastnn serve"""
+
+import signal
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+_Port = Annotated[int | None, typer.Option(min=1, max=65535, help="Default: a free one.")]
+
+
+def command(
+    repository: Annotated[
+        Path | None, typer.Argument(help="A model repository. Default: the bundled one.")
+    ] = None,
+    model: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A model to load; repeat for more. Default: all of your repository, or simple "
+            "and distilbert-squad of the bundled one."
+        ),
+    ] = None,
+    http_port: _Port = None,
+    grpc_port: _Port = None,
+    metrics_port: _Port = None,
+    python: Annotated[
+        str | None, typer.Option(help="The Python (3.10 to 3.12) that runs the models.")
+    ] = None,
+    allow_image_urls: Annotated[
+        bool, typer.Option("--allow-image-urls", help="Let the vlm model fetch image URLs.")
+    ] = False,
+) -> None:
+    """Run a local Triton until Ctrl-C, and print its addresses."""
+    from fastnn_client._serving.local import LocalTriton, serve_until_it_ends
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with (
+        LocalTriton(
+            repository,
+            models=model or None,
+            http_port=http_port,
+            grpc_port=grpc_port,
+            metrics_port=metrics_port,
+            python=python,
+            allow_image_urls=allow_image_urls,
+        ) as server,
+        suppress(KeyboardInterrupt),
+    ):
+        typer.echo(
+            f"HTTP     {server.http_url}\ngRPC     {server.grpc_url}\n"
+            f"Metrics  {server.metrics_url}\nLog      {server.log_path}"
+        )
+        typer.echo("Triton is ready. Ctrl-C stops it.", err=True)
+        serve_until_it_ends(server)

@@ -1,0 +1,26 @@
+"""Checkpoints exported on first use. A hit imports neither torch nor transformers."""
+
+import hashlib
+import shutil
+from pathlib import Path
+
+from fastnn_client._export.config import FORMAT_VERSION
+from fastnn_client._export.origin import Origin
+from fastnn_client._export.storage import cached
+
+
+def cached_export(origin: Origin, *, task: str | None, trust_remote_code: bool = False) -> Path:
+    """Return the model's folder, inside a repository that holds it alone."""
+    task = origin.task(task)
+
+    def build(repository: Path) -> None:
+        from fastnn_client._export.exporter import export_model
+
+        export_model(origin.checkpoint, repository, task=task, trust_remote_code=trust_remote_code)
+        # Each save of a training run would otherwise leave another copy of the weights.
+        for outdated in repository.parent.glob("[!.]*"):
+            shutil.rmtree(outdated, ignore_errors=True)
+
+    identity = hashlib.sha256(f"{origin.checkpoint} {task} {FORMAT_VERSION}".encode()).hexdigest()
+    key = f"exports/{origin.model_name}-{identity[:12]}/{origin.revision}"
+    return cached(key, build) / origin.model_name

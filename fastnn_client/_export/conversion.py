@@ -1,0 +1,144 @@
+"""Converts a module, and accepts the result only if it answers as the original does."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from fastnn_client._export import shapes
+from fastnn_client._export.formats import Format, quietly
+from fastnn_client._export.signature import Batch, Flattened
+from fastnn_client._export.storage import announce
+from fastnn_client._values.errors import FastNNError, InputError
+
+# Allowed differences, as a share of an output's largest value.
+_TOLERANCE = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_DEFAULT_TOLERANCE = 2e-4
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output. Its shape includes the batch axis, and a free axis is -1."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+def convert(
+    module: Flattened,
+    target: Format,
+    folder: Path,
+    *,
+    batched: bool,
+    free_axes: Mapping[str, Sequence[int]] | None,
+) -> tuple[list[Port], list[Port]]:
+    """Write the model's file into `folder`, and return its inputs and outputs."""
+    example = module.example
+    if batched:
+        _check_rows_are_independent(module)
+        example = shapes.with_rows(example, 2)  # an exporter takes a size of 1 as fixed
+    example = shapes.padded(example)
+    sizes = shapes.free_sizes(module, example, int(batched), free_axes)
+    try:
+        return _convert(module, target, folder, example, sizes, batched)
+    except FastNNError:
+        if free_axes is not None or not sizes:
+            raise
+    ports = _convert(module, target, folder, example, {}, batched)
+    announce("The export differs from the model at other sizes, so it takes only the example's")
+    return ports
+
+
+def _convert(
+    module: Flattened,
+    target: Format,
+    folder: Path,
+    example: Batch,
+    sizes: shapes.Sizes,
+    batched: bool,
+) -> tuple[list[Port], list[Port]]:
+    if batched:
+        sizes = sizes | {(name, 0): 3 for name in example}
+    other = shapes.padded(shapes.resized(example, sizes))
+    batches = [example, other]
+    if batched:
+        batches.append(shapes.with_rows(example, 1))
+    if shapes.runs(module, mirrored := shapes.mirrored(example)):
+        batches.append(mirrored)
+    expected = [module.run(batch) for batch in batches]
+    failures = []
+    for write in target.writers:
+        for leftover in folder.iterdir():
+            leftover.unlink()
+        try:
+            with quietly():
+                write(module, example, sizes, folder / target.file)
+                run = target.read(folder / target.file)
+                for batch, outputs in zip(batches, expected, strict=True):
+                    _compare(outputs, run(batch), batch)
+        except OSError:
+            raise
+        except Exception as error:  # the exporters and runtimes share no base class
+            failures.append(error)
+        else:
+            return _ports(batches), _ports(expected)
+    reason = str(failures[0].__cause__ or failures[0]).strip().partition("\n")[0]
+    raise FastNNError(f"the model could not be exported as {target.file}: {reason}") from failures[
+        0
+    ]
+
+
+def _check_rows_are_independent(module: Flattened) -> None:
+    """The server joins the rows of different callers, and the client splits large batches."""
+    advice = "Export it with max_batch_size=0, so that requests are never joined or split"
+    if len({len(tensor) for tensor in module.example.values()}) > 1:
+        raise InputError(f"the example's inputs differ in their number of rows. {advice}")
+    batch = shapes.with_rows(module.example, 3)
+    if shapes.runs(module, mirrored := shapes.mirrored(batch)):  # the example may have one row
+        batch = {name: torch.cat([x[:2], mirrored[name][2:]]) for name, x in batch.items()}
+    try:
+        together, alone = module.run(batch), module.run(shapes.with_rows(batch, 1))
+    except Exception as error:
+        raise InputError(f"the model fails on another number of rows: {error}. {advice}") from error
+    for name, output in together.items():
+        if len(output) != 3 or _difference(alone[name], output[:1]):
+            raise InputError(
+                f"the output {name} is not one row for each input row, made from that row alone "
+                f"(or it is random). {advice}"
+            )
+
+
+def _compare(expected: Batch, actual: Sequence[torch.Tensor], batch: Batch) -> None:
+    for (name, reference), output in zip(expected.items(), actual, strict=True):
+        if difference := _difference(reference, output):
+            shape = list(next(iter(batch.values())).shape)
+            raise FastNNError(f"on a batch of shape {shape}, its {name} {difference}")
+
+
+def _difference(reference: torch.Tensor, output: torch.Tensor) -> str | None:
+    if (output.shape, output.dtype) != (reference.shape, reference.dtype):
+        return (
+            f"is {output.dtype} {list(output.shape)}, and the original's is "
+            f"{reference.dtype} {list(reference.shape)}"
+        )
+    if not reference.is_floating_point():
+        return None if torch.equal(reference, output) else "differs from the original's"
+    tolerance = _TOLERANCE.get(reference.dtype, _DEFAULT_TOLERANCE)
+    # Masked scores such as -1e9 would otherwise widen the tolerance for the rest.
+    ordinary = reference[reference.abs() < 1e4].abs()
+    floor = tolerance * (float(ordinary.max()) if ordinary.numel() else 0) + 1e-7
+    if torch.allclose(output, reference, rtol=tolerance, atol=floor, equal_nan=True):
+        return None
+    return f"differs from the original's by up to {float((output - reference).abs().max()):.3g}"
+
+
+def _ports(batches: Sequence[Batch]) -> list[Port]:
+    ports = []
+    for name, tensor in batches[0].items():
+        seen = zip(*(batch[name].shape for batch in batches), strict=False)
+        ports.append(
+            Port(name, tensor.dtype, tuple(s[0] if len(set(s)) == 1 else -1 for s in seen))
+        )
+    return ports

@@ -1,0 +1,77 @@
+"""Example batches and output names for transformers models, by task."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fastnn_client._export.signature import Batch, forward_names
+from fastnn_client._values import tasks
+
+OUTPUTS = {
+    tasks.QUESTION_ANSWERING: ("start_logits", "end_logits"),
+    tasks.TEXT_CLASSIFICATION: ("logits",),
+    tasks.TOKEN_CLASSIFICATION: ("logits",),
+    tasks.EMBEDDING: ("last_hidden_state",),
+    tasks.IMAGE_CLASSIFICATION: ("logits",),
+    tasks.OBJECT_DETECTION: ("logits", "pred_boxes"),
+}
+_TOKENS = 11
+
+FreeAxes = dict[str, Sequence[int]]
+
+
+def example_for(model: Any, task: str, checkpoint: str | None) -> tuple[Batch, FreeAxes | None]:
+    """Return a batch, and its free axes, or `None` where only trying the model can tell."""
+    generator = torch.Generator().manual_seed(0)
+    if task not in (tasks.IMAGE_CLASSIFICATION, tasks.OBJECT_DETECTION):
+        batch = _text(model, generator)
+        return batch, dict.fromkeys(batch, (1,))
+    size = _processed_size(checkpoint)
+    height, width = size or _any_size(model.config)
+    channels = getattr(model.config, "num_channels", 3)
+    batch = {"pixel_values": torch.randn(2, channels, height, width, generator=generator)}
+    if "pixel_mask" in forward_names(model)[0]:
+        batch["pixel_mask"] = torch.ones(2, height, width, dtype=torch.int64)
+    if size:
+        return batch, {}
+    if "pixel_mask" in batch:
+        return batch, {"pixel_values": (2, 3), "pixel_mask": (1, 2)}
+    return batch, None
+
+
+def _text(model: Any, generator: torch.Generator) -> Batch:
+    config = model.config.get_text_config()
+    ids = torch.randint(
+        min(5, config.vocab_size - 1), config.vocab_size, (2, _TOKENS), generator=generator
+    )
+    if getattr(config, "is_encoder_decoder", False):  # these classify from the last end token
+        ids[:, -1] = config.eos_token_id
+    batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    # RoBERTa takes the argument, but has one segment only, and its tokenizer gives none.
+    if "token_type_ids" in forward_names(model)[0] and getattr(config, "type_vocab_size", 0) > 1:
+        batch["token_type_ids"] = (torch.arange(_TOKENS) > 3).long().repeat(2, 1)
+    return batch
+
+
+def _processed_size(checkpoint: str | None) -> tuple[int, int] | None:
+    """The size that the checkpoint's image processor gives to every picture, if it has one."""
+    from PIL import Image
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    if checkpoint is None:
+        return None
+    try:
+        processor = AutoImageProcessor.from_pretrained(
+            checkpoint, backend="pil", trust_remote_code=False
+        )
+    except (OSError, ValueError, ImportError):
+        return None
+    pictures = (Image.new("RGB", size) for size in ((120, 60), (70, 110)))
+    wide, tall = (processor(p, return_tensors="pt")["pixel_values"].shape[-2:] for p in pictures)
+    return (wide[0], wide[1]) if wide == tall else None
+
+
+def _any_size(config: Any) -> tuple[int, int]:
+    size = getattr(config, "image_size", None)
+    return (size, size) if isinstance(size, int) else (160, 192)

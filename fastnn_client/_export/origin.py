@@ -1,0 +1,121 @@
+"""Where a checkpoint lies, what it is for and which state it is in. Loads no weights."""
+
+import hashlib
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fastnn_client._values import tasks
+from fastnn_client._values.errors import InputError
+
+_HEADS = {
+    "ForQuestionAnswering": tasks.QUESTION_ANSWERING,
+    "ForSequenceClassification": tasks.TEXT_CLASSIFICATION,
+    "ForTokenClassification": tasks.TOKEN_CLASSIFICATION,
+    "ForImageClassification": tasks.IMAGE_CLASSIFICATION,
+    "ForObjectDetection": tasks.OBJECT_DETECTION,
+}
+_MODEL_FILES = (".safetensors", ".bin", ".py")
+
+
+class UnknownCheckpoint(InputError):
+    """A name is neither a folder nor a model on the Hub."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    checkpoint: str  # a Hub id or an absolute path
+    revision: str  # changes whenever the model may have
+    config: dict[str, Any]
+
+    @property
+    def model_name(self) -> str:
+        return re.sub(r"[^A-Za-z0-9_.-]+", "-", Path(self.checkpoint).name).strip("-._") or "model"
+
+    @property
+    def architecture(self) -> str:
+        return str((self.config.get("architectures") or ["model of no stated class"])[0])
+
+    @property
+    def generates_text(self) -> bool:
+        if "vision_config" in self.config:
+            return self.architecture.endswith("ForConditionalGeneration")
+        causal = self.architecture.endswith(("ForCausalLM", "LMHeadModel"))
+        return causal and not self._is_sentence_transformer()
+
+    def task(self, asked: str | None = None) -> str:
+        found = asked or task_of_class(self.architecture, self.config)
+        if not found and self._is_sentence_transformer():
+            found = tasks.EMBEDDING
+        if not found:
+            raise InputError(
+                f"the task of {self.checkpoint}, a {self.architecture}, is not clear: "
+                f"give --task, one of {', '.join(tasks.TASKS)}"
+            )
+        return check_task(found)
+
+    def _is_sentence_transformer(self) -> bool:
+        if Path(self.checkpoint).is_absolute():
+            return Path(self.checkpoint, "modules.json").is_file()
+        try:
+            return _hub_file(self.checkpoint, "modules.json").is_file()
+        except UnknownCheckpoint:
+            return False
+
+
+def check_task(task: str) -> str:
+    if task not in tasks.TASKS:
+        raise InputError(f"'{task}' is not a task. The tasks are {', '.join(tasks.TASKS)}")
+    return task
+
+
+def task_of_class(name: str, config: dict[str, Any]) -> str | None:
+    bare_text_model = re.search(r"(?<!Head)Model$", name) and "vocab_size" in config
+    heads = (task for head, task in _HEADS.items() if head in name)
+    return next(heads, tasks.EMBEDDING if bare_text_model else None)
+
+
+def find_origin(checkpoint: str | os.PathLike[str]) -> Origin:
+    name, path = os.fspath(checkpoint), Path(checkpoint).expanduser()
+    if path.is_dir():
+        file = path / "config.json"
+        if not file.is_file():
+            raise InputError(f"{name} has no config.json, so it is not a transformers checkpoint")
+        name, revision = str(path.resolve()), _fingerprint(path)
+    elif path.exists():
+        raise InputError(f"{name} is a file: give the folder that save_pretrained wrote")
+    elif not isinstance(checkpoint, str) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise UnknownCheckpoint(f"there is no checkpoint folder {name}")
+    else:
+        file = _hub_file(name, "config.json")
+        revision = file.parent.name  # the cache names a snapshot's folder after its commit
+    try:
+        config = json.loads(file.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"the config.json of {name} is not JSON: {error}") from None
+    if not isinstance(config, dict):
+        raise InputError(f"the config.json of {name} is not a JSON object")
+    return Origin(name, revision, config)
+
+
+def _hub_file(repository: str, name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repository, name))
+    except Exception as error:  # the Hub's client raises those of its HTTP library too
+        reason = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        raise UnknownCheckpoint(
+            f"'{repository}' is not a folder, and could not be fetched from the Hub ({reason})"
+        ) from error
+
+
+def _fingerprint(folder: Path) -> str:
+    """Hashing gigabytes on every run would be slow, and any write changes a file's ctime."""
+    files = [f for f in folder.iterdir() if f.suffix in _MODEL_FILES or f.name == "config.json"]
+    stats = [(file.name, file.stat()) for file in sorted(files) if file.is_file()]
+    state = [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in stats]
+    return hashlib.sha256(repr(state).encode()).hexdigest()[:40]
