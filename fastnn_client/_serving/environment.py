@@ -15,7 +15,6 @@ from fastnn_client._values.extras import require_extra
 _NUMPY = "numpy==1.26.4"
 _DISTRIBUTIONS = {
     "PIL": "pillow",
-    "jinja2": "jinja2",
     "onnxruntime": "onnxruntime",
     "piper": "piper-tts",
     "huggingface_hub": "huggingface_hub",
@@ -61,6 +60,7 @@ def build_environment(
         variables[name] = os.pathsep.join(filter(None, [str(first), os.environ.get(name)]))
     # Idle threads that spin would take the core that the client needs.
     variables.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    variables["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     variables["PYTHONUNBUFFERED"] = "1"
     return variables
 

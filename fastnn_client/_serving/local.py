@@ -19,6 +19,8 @@ from fastnn_client._serving.process import RUNTIME, PortTaken, ServerProcess
 from fastnn_client._serving.repository import BUNDLED, lay_out, select_models
 from fastnn_client._values.errors import FastNNError, InputError
 
+# Without it, Triton imports each model a second time to ask about its config.
+COMPLETE_CONFIGS = "--disable-auto-complete-config"
 _HOST = "127.0.0.1"
 _SERVICES = ("http", "grpc", "metrics")
 _OUR_FLAGS = {
@@ -120,6 +122,8 @@ class LocalTriton:
         imports = {name for model in models for name in model.imports}
         variables = build_environment(run / "python", python, imports)
         lay_out(run / "models", self._repository, models, self._allow_image_urls)
+        for model in models:
+            model.fetch_weights()
         add_probe(run / "probe")
         _lay_out_backends(run / "backends", triton.python_backend(python.version))
         names = [model.folder.name for model in models]
@@ -133,6 +137,7 @@ class LocalTriton:
             "--strict-readiness=false",  # or the server is not ready while the probe unloads
             "--allow-gpu-metrics=false",
             "--pinned-memory-pool-byte-size=0",
+            *([COMPLETE_CONFIGS] if self._repository == BUNDLED else []),
             *(f"--load-model={name}" for name in (*names, PROBE)),
             *self._server_args,
         ]
@@ -222,7 +227,7 @@ def _claim_ports(wanted: dict[str, int | None]) -> dict[str, int]:
 def _stop(process: ServerProcess, repository: Path) -> None:
     # Triton sleeps for a second as it unloads a model, which only `finalize` is worth.
     code = (file.read_bytes() for file in repository.glob("*/*/*.py") if file.is_file())
-    process.stop(gracefully=any(b"def finalize" in text for text in code))
+    process.stop(gracefully=repository != BUNDLED and any(b"def finalize" in text for text in code))
 
 
 def _clean_up(owner: int, running: ExitStack, folder: Path) -> None:

@@ -6,17 +6,20 @@ import os
 import re
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from fastnn_client._export.cache import cached_export
 from fastnn_client._export.config import check_format, parameters_of, read_config, write_config
 from fastnn_client._export.origin import find_origin
+from fastnn_client._export.storage import announce
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.tasks import CHECKPOINT_PARAMETER, TASK_PARAMETER
 
 BUNDLED = (Path(__file__).parents[1] / "model_repository").resolve()
 _BUNDLED_DEFAULTS = ("simple", "distilbert-squad")  # the others take a gigabyte of memory each
+_WEIGHTS_PARAMETER = "fastnn_weights"
 _IMAGE_URLS_PARAMETER = "allow_image_urls"
 
 
@@ -45,6 +48,18 @@ class Model:
         names_origin = {CHECKPOINT_PARAMETER, TASK_PARAMETER} <= self.parameters.keys()
         has_version = any(entry.name.isdigit() for entry in self.folder.iterdir())
         return names_origin and not has_version and self.imports == {"onnxruntime"}
+
+    def fetch_weights(self) -> None:
+        """Download here, where progress shows, what the model would download as it loads."""
+        checkpoint, weights = map(self.parameters.get, (CHECKPOINT_PARAMETER, _WEIGHTS_PARAMETER))
+        if not checkpoint or not weights or Path(checkpoint).is_dir():
+            return
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+        with suppress(Exception):  # if the file matters, the model fails to load and says why
+            if try_to_load_from_cache(checkpoint, weights) is None:
+                announce(f"Downloading {checkpoint}, once")
+                hf_hub_download(checkpoint, weights)
 
 
 def model_names(repository: Path) -> list[str]:
@@ -77,7 +92,7 @@ def select_models(repository: Path, names: Sequence[str] | None) -> list[Model]:
 
 
 def lay_out(view: Path, repository: Path, models: Sequence[Model], allow_image_urls: bool) -> None:
-    """Make `view` show `repository`, with weights filled in. The repository is never written to."""
+    """Make `view` show `repository`, with weights filled in."""
     exports = [model for model in models if model.awaits_export]
     if not exports and not allow_image_urls and repository != BUNDLED:
         view.symlink_to(repository)

@@ -11,7 +11,7 @@ from fastnn_client._export.config import read_config, write_config
 from fastnn_client._export.origin import UnknownCheckpoint, find_origin
 from fastnn_client._serving.distribution import check_platform
 from fastnn_client._serving.interpreters import find_interpreter
-from fastnn_client._serving.local import LocalTriton
+from fastnn_client._serving.local import COMPLETE_CONFIGS, LocalTriton
 from fastnn_client._serving.repository import BUNDLED, model_names
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.tasks import CHECKPOINT_PARAMETER
@@ -45,7 +45,12 @@ def serve_model(
                 _copy_with_checkpoint(BUNDLED / template, folder, origin.checkpoint)
             else:
                 folder = cached_export(origin, task=task, trust_remote_code=trust_remote_code)
-        server = LocalTriton(folder.parent, models=[folder.name], allow_image_urls=allow_image_urls)
+        server = LocalTriton(
+            folder.parent,
+            models=[folder.name],
+            allow_image_urls=allow_image_urls,
+            server_args=[COMPLETE_CONFIGS],
+        )
         yield stack.enter_context(server), folder.name
 
 
