@@ -33,7 +33,7 @@ def read_coco(document: dict[str, Any], options: ReadOptions) -> Iterator[Exampl
             file = find_image(exact_text(image.get("file_name"), "file_name"), options, *folders)
             example: Example = {"source": source, "id": key, "image": file}
             if key in found and image.get("width") and image.get("height"):
-                example |= {side: number(image[side], side) for side in ("width", "height")}
+                example |= {side: round(number(image[side], side)) for side in ("width", "height")}
         yield example | found.get(key, {})
 
 

@@ -82,6 +82,7 @@ def read_conll(options: ReadOptions) -> Iterator[Example]:
         example["tokens"] = [_token(cells[token_at]) for _, cells in sentence]
         if tag_at is not None:
             example["tags"] = [mapped_label(cells[tag_at], options) for _, cells in sentence]
+            example["tag_sources"] = [f"{options.path}:{number}" for number, _ in sentence]
         yield example
 
 
