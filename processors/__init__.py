@@ -11,14 +11,13 @@ from fastnn_client.processors.batches import Batch, Row
 from fastnn_client.processors.classification import Classification
 
 if TYPE_CHECKING:
+    from fastnn_client.processors.embedding import Embedding, EmbeddingProcessor
     from fastnn_client.processors.image_classification import ImageClassificationProcessor
     from fastnn_client.processors.object_detection import (
         Detection,
         Detections,
         ObjectDetectionProcessor,
     )
-
-    from fastnn_client.processors.embedding import Embedding, EmbeddingProcessor
     from fastnn_client.processors.question_answering import Answer, QuestionAnsweringProcessor, Span
     from fastnn_client.processors.text_classification import TextClassificationProcessor
     from fastnn_client.processors.token_classification import (

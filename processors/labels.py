@@ -21,6 +21,7 @@ class Labels:
         self._ids: dict[str, list[int]] = {}
         for label_id, name in enumerate(self.names):
             self._ids.setdefault(name.strip().casefold(), []).append(label_id)
+        self._named_by_numbers = all(name.isdigit() for name in self._ids)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -51,10 +52,19 @@ class Labels:
             if matches:
                 return matches[0]
         number = as_number(label)
-        # Where the names are numbers too, "0" among "1" to "5" is a mistake and no id.
-        a_name = isinstance(label, str) and all(name.strip().isdigit() for name in self.names)
-        if number is not None and number.is_integer() and 0 <= number < len(self) and not a_name:
-            return int(number)
+        if number is not None and number.is_integer():
+            label_id = int(number)
+            named = self._ids.get(str(label_id), [label_id])[0]
+            if isinstance(label, str) and self._named_by_numbers:
+                # "0" among the names "1" to "5" is a mistake, and no id.
+                label_id = named if str(label_id) in self._ids else -1
+            elif named != label_id:
+                raise InputError(
+                    f"the label {label!r} could be an id or the name of label {named}: "
+                    "give names as strings"
+                )
+            if 0 <= label_id < len(self):
+                return label_id
         listed = ", ".join(self.names[:_MOST_LISTED]) + (", ..." * (len(self) > _MOST_LISTED))
         raise InputError(
             f"unknown label {label!r:.80}; the model's are {listed} (ids 0 to {len(self) - 1})"

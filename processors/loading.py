@@ -1,5 +1,6 @@
 """The datasets and the DataLoader that a processor gives."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -130,7 +131,7 @@ class BatchLoader(DataLoader[Batch]):
     def __len__(self) -> int:
         examples = len(self.dataset)  # type: ignore[arg-type]
         if self.processor.single_row:
-            return -(-examples // self._rows)
+            return math.ceil(examples / self._rows)
         if self._length is None:
             self._length = sum(1 for _ in self._runs())
         return self._length

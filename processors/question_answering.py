@@ -120,7 +120,7 @@ class QuestionAnsweringProcessor(TextProcessor[Answer]):
     def decode(self, outputs: Sequence[Mapping[str, Any]], rows: Sequence[Row]) -> Answer:
         first: _Window = rows[0].context
         longest = min(self.max_answer_length, self.max_length)
-        # logits[i, n] is for the span from context token i to i + n, in the window that rates it best.
+        # logits[i, n] is for context tokens i to i + n, in the window that rates them best.
         logits = np.full((len(first.offsets), longest), -np.inf)
         nothing = np.inf
         for output, row in zip(outputs, rows, strict=True):

@@ -182,7 +182,10 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
             try:
                 read.append(self._read_tag(tag))
             except InputError as error:
-                raise InputError(f"word {position + 1} ({word!r:.40}): {error}") from error
+                # A file with a line for each word lists those lines under "sources".
+                sources = example.get("sources")
+                where = f"at {sources[position]}" if sources else f"word {position + 1}"
+                raise InputError(f"{word!r:.40} ({where}): {error}") from error
         return read
 
     def _read_tag(self, tag: Any) -> str:

@@ -33,21 +33,25 @@ def score_batches(
     with closing(requests.send(pairs, lambda note: f"batch {note[0]} failed")) as replies:
         for outputs, (number, target) in replies:
             (output,) = outputs.values()
-            if isinstance(target, torch.Tensor) and target.ndim == 0:  # an example, unbatched
-                output, target = output[None], target[None]
-            if isinstance(target, torch.Tensor | list) and output.shape[:1] != (len(target),):
-                raise InputError(
-                    f"batch {number} has {len(target)} targets, but the model's output has "
-                    f"shape {list(output.shape)}"
-                )
-            verdicts = []
-            if is_classification(output, target) and target.ndim == 1:
-                judged = enumerate(judge_logits(output, target))
-                verdicts = [(f"batch {number}, row {row}", verdict) for row, verdict in judged]
-            if isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor):
-                target = target.to(output.device)
             advance(1)
-            yield Outcome(output, target, verdicts, examples=len(output))
+            yield _outcome(number, output, target)
+
+
+def _outcome(number: int, output: Any, target: Any) -> Outcome:
+    if isinstance(target, torch.Tensor) and target.ndim == 0:  # an example without a batch axis
+        output, target = output[None], target[None]
+    if isinstance(target, torch.Tensor | list) and output.shape[:1] != (len(target),):
+        raise InputError(
+            f"batch {number} has {len(target)} targets, but the model's output has "
+            f"shape {list(output.shape)}"
+        )
+    if isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor):
+        target = target.to(output.device)
+    verdicts = []
+    if is_classification(output, target) and target.ndim == 1:
+        judged = enumerate(judge_logits(output, target))
+        verdicts = [(f"batch {number}, row {row}", verdict) for row, verdict in judged]
+    return Outcome(output, target, verdicts, examples=len(output))
 
 
 def _separate(number: int, batch: Any) -> tuple[Any, tuple[int, Any]]:

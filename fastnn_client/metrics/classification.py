@@ -41,9 +41,8 @@ class ClassificationScores:
         predicted, expected = scores.argmax(-1)[counted], targets[counted]
         unknown = expected[(expected < 0) | (expected >= scores.shape[-1])]
         if len(unknown):
-            raise InputError(
-                f"unknown label {unknown[0].item()}; the model's ids are 0 to {scores.shape[-1] - 1}"
-            )
+            last = scores.shape[-1] - 1
+            raise InputError(f"unknown label {unknown[0].item()}; the model's ids are 0 to {last}")
         self._predicted.update(predicted.tolist())
         self._expected.update(expected.tolist())
         self._right.update(expected[predicted == expected].tolist())

@@ -1,0 +1,85 @@
+import datasets
+import pytest
+import torch
+import transformers
+from text import tiny_checkpoints as tiny
+
+from fastnn_client import InputError
+from fastnn_client.processors import TokenizedProcessor
+
+TEXTS = [tiny.sentence(1 + 5 * i % 7, i) for i in range(7)]
+TOKENIZER = tiny.wordpiece_tokenizer()
+ROWS = [{**TOKENIZER(text), "label": i % 3, "text": text} for i, text in enumerate(TEXTS)]
+
+
+class Pairs(torch.utils.data.Dataset):
+    def __len__(self):
+        return len(TEXTS)
+
+    def __getitem__(self, index):
+        return TOKENIZER(TEXTS[index % 7], return_tensors="pt"), torch.tensor(index % 3)
+
+
+SOURCES = {
+    "dicts": lambda: ROWS,
+    "datasets": lambda: datasets.Dataset.from_list(ROWS),
+    "datasets as torch": lambda: datasets.Dataset.from_list(ROWS).with_format("torch"),
+    "streaming": lambda: datasets.Dataset.from_list(ROWS).to_iterable_dataset(num_shards=2),
+    "torch": Pairs,
+    "encoding": lambda: transformers.BatchEncoding(
+        {**TOKENIZER(TEXTS), "labels": [0, 1, 2] * 2 + [0]}
+    ),
+}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("source", SOURCES)
+def test_every_source_gives_the_collators_batches(source, workers):
+    loader = TokenizedProcessor().process_batch(SOURCES[source](), 4, num_workers=workers)
+    collate = transformers.DataCollatorWithPadding(TOKENIZER)
+    rows = [{key: value for key, value in row.items() if key != "text"} for row in ROWS]
+    for batch, expected in zip(loader, (rows[:4], rows[4:]), strict=True):
+        torch.testing.assert_close(dict(batch), dict(collate(expected)))
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_token_labels_are_padded_with_the_ignored_id(side):
+    rows = [{"input_ids": ids, "labels": ids} for ids in ([5, 6, 7], [8])]
+    processor = TokenizedProcessor(1, padding_side=side)
+    (batch,) = processor.process_batch(rows)
+    order = slice(None, None, 1 if side == "right" else -1)
+    assert {name: value[1].tolist()[order] for name, value in batch.items()} == {
+        "input_ids": [8, 1, 1],
+        "attention_mask": [1, 0, 0],
+        "labels": [8, -100, -100],
+    }
+    outputs = {"states": batch["input_ids"][..., None], "logits": torch.zeros(2, 3)}
+    result = processor.process_output_batch(outputs, batch)[1]
+    assert (result.states.tolist(), result.logits.shape) == ([[8]], (3,))
+
+
+def test_a_long_row_is_cut_before_its_separator():
+    processor = TokenizedProcessor(max_length=3, pad_values={"position_ids": 0})
+    row = processor.process([{"input_ids": [2, 7, 8, 9, 3], "position_ids": range(5)}])[0]
+    assert {name: value.tolist() for name, value in row.items()} == {
+        "input_ids": [2, 7, 3],
+        "attention_mask": [1, 1, 1],
+        "position_ids": [0, 1, 4],
+    }
+    assert row.truncated
+
+
+@pytest.mark.parametrize(
+    ("examples", "message"),
+    [
+        ([{"text": "good"}], "no 'input_ids'; it has: text"),
+        (["good"], "list of integers"),
+        ([{"input_ids": [[1, 2], [3, 4]]}], "list of integers"),
+        ([{"input_ids": [1, 2], "attention_mask": [1]}], "2 tokens"),
+        ([{"input_ids": [1], "label": 1}, {"input_ids": [1]}], "example 1 has no label"),
+        ({"input_ids": [[1], [2]], "labels": [0]}, "differ in length"),
+    ],
+)
+def test_bad_rows_are_named(examples, message):
+    with pytest.raises(InputError, match=message):
+        list(TokenizedProcessor().process_batch(examples))

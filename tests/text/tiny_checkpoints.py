@@ -1,0 +1,88 @@
+"""Small tokenizers and randomly initialised checkpoints, built without a download."""
+
+import random
+import string
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
+
+WORDS = (
+    ["the", "a", "of", "in", "river", "city", "paris", "london", "anna", "bob", "works", "lives", "flows", "good", "bad", "film", "who", "what"]
+)
+SENTIMENTS = ["Negative", "Neutral", "Positive"]
+TAGS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
+MAX_LENGTH = 64
+PAIR = "[CLS] $A [SEP] $B:1 [SEP]:1"
+
+
+def sentence(words, seed):
+    """Known words, with some that split into several tokens."""
+    return " ".join(random.Random(seed).choices([*WORDS, "zurich", "seine", ","], k=words))
+
+
+def wordpiece_tokenizer(**options):
+    letters = [*string.ascii_lowercase, *string.digits]
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, *letters, *".,?'"]
+    tokens = dict.fromkeys([*tokens, *(f"##{letter}" for letter in letters)])
+    vocab = {token: number for number, token in enumerate(tokens)}
+    return transformers.BertTokenizer(vocab=vocab, model_max_length=MAX_LENGTH, **options)
+
+
+def _trained(model, splitter, trainer, **options):
+    specials = ["[CLS]", "[PAD]", "[SEP]"]
+    backend = Tokenizer(model)
+    backend.pre_tokenizer = splitter
+    trainer = trainer(vocab_size=330, special_tokens=specials, show_progress=False, **options)
+    backend.train_from_iterator([sentence(200, 0), string.printable], trainer)
+    backend.post_processor = processors.TemplateProcessing(
+        single="[CLS] $A [SEP]", pair=PAIR, special_tokens=[("[CLS]", 0), ("[SEP]", 2)]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        model_max_length=MAX_LENGTH,
+        **dict(zip(("cls_token", "pad_token", "sep_token"), specials, strict=True)),
+    )
+
+
+def byte_level_tokenizer():
+    """Like GPT-2's: tokens hold their leading space, and a character may be several tokens."""
+    splitter = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    return _trained(models.BPE(), splitter, trainers.BpeTrainer, initial_alphabet=alphabet)
+
+
+def metaspace_tokenizer():
+    """Like SentencePiece: words run from space to space."""
+    return _trained(models.BPE(), pre_tokenizers.Metaspace(), trainers.BpeTrainer)
+
+
+def save_checkpoint(folder, model_class, labels=None, seed=0, **settings):
+    """Save a two-layer BERT with its tokenizer, and return the model."""
+    tokenizer = wordpiece_tokenizer()
+    if labels:
+        settings["id2label"] = dict(enumerate(labels))
+    config = transformers.BertConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=16,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        intermediate_size=32,
+        max_position_embeddings=MAX_LENGTH,
+        initializer_range=0.5,  # large, so that its answers differ from text to text
+        **settings,
+    )
+    torch.manual_seed(seed)
+    model = getattr(transformers, model_class)(config).eval()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return model
+
+
+def run_locally(processor, model, examples, **options):
+    """The results of a local model, through `process_batch` and `process_output_batch`."""
+    results = []
+    for batch in processor.process_batch(examples, **options):
+        with torch.no_grad():
+            results += processor.process_output_batch(model(**batch), batch)
+    return results
