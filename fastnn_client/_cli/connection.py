@@ -57,7 +57,7 @@ class Connection:
             raise InputError("--header, --ca-file, --cert-file and --key-file need --url")
         for name, path in self._tls_files().items():
             if not path.is_file():
-                raise InputError(f"--{name.replace('_', '-')}: there is no file {path}")
+                raise InputError(f"--{name}-file: there is no file {path}")
         if self.timeout is not None and not self.timeout > 0:
             raise InputError("--timeout must be more than 0 seconds")
 
@@ -102,7 +102,7 @@ class Connection:
         return FastNNClient(urls[0] if len(urls) == 1 else urls, model, **options)
 
     def _tls_files(self) -> dict[str, Any]:
-        files = {"ca_file": self.ca_file, "cert_file": self.cert_file, "key_file": self.key_file}
+        files = {"ca": self.ca_file, "cert": self.cert_file, "key": self.key_file}
         return {name: path for name, path in files.items() if path}
 
     def _headers(self) -> dict[str, str]:
