@@ -55,6 +55,7 @@ class ModelSpec:
     stateful: bool = False
     instances: int = 1
     _parameters: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    _sequence_id_type: str = field(default="UINT64", repr=False)
 
     @property
     def parameters(self) -> Mapping[str, str]:

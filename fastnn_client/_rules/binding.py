@@ -1,0 +1,170 @@
+"""Mapping a batch onto a model's inputs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fastnn_client._rules.arrays import to_array
+from fastnn_client._rules.batches import unpack
+from fastnn_client._rules.shapes import Shape, fit_shapes, fits, reshape
+from fastnn_client._values.errors import InputError
+from fastnn_client._values.messages import Reply, Tensor
+from fastnn_client._values.spec import ModelSpec, TensorSpec
+
+_REMEMBERED_SHAPES = 512
+
+
+class Bound(NamedTuple):
+    """Inputs ready to send. `bare` means that the batch axis is ours, and comes off the outputs."""
+
+    inputs: tuple[Tensor, ...]
+    rows: int | None
+    bare: bool
+
+
+class Binder:
+    """All that can be worked out once for a signature and the user's names for its tensors."""
+
+    def __init__(
+        self, spec: ModelSpec, input_names: Mapping[str, str], output_names: Mapping[str, str]
+    ) -> None:
+        self.spec = spec
+        self._by_key = {declared.name: declared for declared in spec.inputs}
+        self._check_known(input_names.values(), spec.inputs, "input")
+        self._by_key |= {mine: self._by_key[name] for mine, name in input_names.items()}
+
+        self._check_known(output_names.values(), spec.outputs, "output")
+        renamed = {name: mine for mine, name in output_names.items()}
+        self.output_names = {o.name: renamed.get(o.name, o.name) for o in spec.outputs}
+        if len(renamed) < len(output_names) or len(set(self.output_names.values())) < len(
+            spec.outputs
+        ):
+            raise InputError("output_names must leave every output with one name of its own")
+        self._output_types = {output.name: output.datatype for output in spec.outputs}
+        self._fitted: dict[Any, tuple[list[Shape], int | None, bool]] = {}
+
+    def bind(self, batch: Any) -> Bound:
+        values = unpack(batch)
+        chosen = self._by_position(values) if isinstance(values, tuple) else self._by_name(values)
+        declared = [entry for entry in self.spec.inputs if entry.name in chosen]
+        if len(declared) < len(self.spec.inputs):
+            self._check_missing(chosen, values)
+        tensors = [_convert(entry, chosen[entry.name]) for entry in declared]
+
+        key = tuple([(tensor.name, tensor.array.shape) for tensor in tensors])
+        if (fitted := self._fitted.get(key)) is None:
+            given = [(entry, t.array.shape) for entry, t in zip(declared, tensors, strict=True)]
+            if len(self._fitted) >= _REMEMBERED_SHAPES:
+                self._fitted.clear()
+            fitted = self._fitted[key] = fit_shapes(self.spec, given)
+        shapes, rows, bare = fitted
+        inputs = [
+            tensor if tensor.array.shape == shape else reshape(tensor, shape)
+            for tensor, shape in zip(tensors, shapes, strict=True)
+        ]
+        return Bound(tuple(inputs), rows, bare)
+
+    def select_outputs(self, wanted: Sequence[str] | str | None) -> tuple[str, ...]:
+        """The model's names for the outputs asked for; none stands for all."""
+        if wanted is None:
+            return ()
+        theirs = {mine: name for name, mine in self.output_names.items()}
+        names = [
+            theirs.get(name, name) for name in ([wanted] if isinstance(wanted, str) else wanted)
+        ]
+        if not names:
+            raise InputError("outputs is empty: name some, or leave it out to get all")
+        self._check_known(names, self.spec.outputs, "output")
+        return tuple(dict.fromkeys(names))
+
+    def expects(self, reply: Reply) -> bool:
+        """Whether the model that was described could have sent `reply`."""
+        types = self._output_types
+        return all(types.get(name) == datatype for name, datatype, _ in reply.outputs)
+
+    def _by_position(self, values: tuple[Any, ...]) -> dict[str, Any]:
+        if len(values) > len(self.spec.inputs):
+            raise InputError(f"got {len(values)} values, but {self._takes()}")
+        pairs = zip(self.spec.inputs, values, strict=False)
+        return {declared.name: value for declared, value in pairs if value is not None}
+
+    def _by_name(self, values: Mapping[Any, Any]) -> dict[str, Any]:
+        chosen = {}
+        for key, value in values.items():
+            declared = self._by_key.get(key)
+            if value is None:
+                continue
+            if declared is None:
+                if key == "attention_mask" and not to_array(value, "FP64").all():
+                    raise InputError(
+                        "the batch is padded (its attention_mask has zeros), but the model takes "
+                        f"no attention_mask and would read the padding as text; {self._takes()}"
+                    )
+            elif declared.name in chosen:
+                raise InputError(f"input {declared.name!r} is given twice, once as {key!r}")
+            else:
+                chosen[declared.name] = value
+        return chosen
+
+    def _check_missing(
+        self, chosen: Mapping[str, Any], values: Mapping[Any, Any] | tuple[Any, ...]
+    ) -> None:
+        keys = [] if isinstance(values, tuple) else [k for k in values if isinstance(k, str)]
+        for key in keys:
+            if key in self._by_key:
+                continue
+            for name, declared in self._by_key.items():
+                if declared.name not in chosen and _nearly_spells(key, name):
+                    raise InputError(f"{key!r} is no input: did you mean {name!r}? {self._takes()}")
+        # Only the config says what is optional. Without it, the server is the judge.
+        blind = self.spec.max_batch_size is None and bool(chosen)
+        missing = [
+            entry.name
+            for entry in self.spec.inputs
+            if entry.name not in chosen and not entry.optional and not blind
+        ]
+        if missing:
+            got = f"the keys {', '.join(keys)}" if keys else f"{len(values)} values"
+            raise InputError(f"no value for {', '.join(missing)}: got {got}, but {self._takes()}")
+
+    def _check_known(self, names: Any, declared: tuple[TensorSpec, ...], kind: str) -> None:
+        known = [entry.name for entry in declared]
+        for name in names:
+            if name not in known:
+                raise InputError(
+                    f"model {self.spec.name!r} has no {kind} {name!r}; it has {', '.join(known)}"
+                )
+
+    def _takes(self) -> str:
+        return f"model {self.spec.name!r} takes {', '.join(map(str, self.spec.inputs))}"
+
+
+def _convert(declared: TensorSpec, value: Any) -> Tensor:
+    try:
+        array = to_array(value, declared.datatype)
+        if (
+            isinstance(value, list | tuple)
+            and array.ndim == 2
+            and array.size > 1
+            and isinstance(value[0], torch.Tensor)
+            and fits(array.shape[::-1], declared.shape)
+        ):
+            raise InputError(
+                "a list of tensors may hold rows or, from a DataLoader's default collation, "
+                "columns. Join them with torch.stack, along dim=0 for rows and dim=1 for columns"
+            )
+    except InputError as error:
+        raise InputError(f"input {declared}: {error}") from None
+    return Tensor(declared.name, declared.datatype, array)
+
+
+def _nearly_spells(key: str, name: str) -> bool:
+    """Whether only case and one added, dropped, changed or swapped letter tell them apart."""
+    short, long = sorted((key.lower(), name.lower()), key=len)
+    same = next(
+        (i for i, (a, b) in enumerate(zip(short, long, strict=False)) if a != b), len(short)
+    )
+    short, long = short[same:], long[same:]
+    swapped = short[:2] == long[:2][::-1] and short[2:] == long[2:]
+    return short == long[1:] or (len(short) == len(long) and (short[1:] == long[1:] or swapped))

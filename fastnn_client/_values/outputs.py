@@ -1,0 +1,120 @@
+"""What a request gives back."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastnn_client._values.datatypes import Array
+from fastnn_client._values.errors import FastNNError
+from fastnn_client._values.messages import Reply
+
+Renderer = Callable[[Reply, bool], Any]
+
+
+class Outputs(Mapping[str, Any]):
+    """A model's outputs by name, in its declared order: `out["logits"]` or `out.logits`.
+
+    Numbers are writable torch tensors. BYTES outputs are numpy object arrays of `bytes`.
+
+    Attributes:
+        model_version: The version of the model that answered.
+        request_seconds: The time from sending the request to having these outputs.
+    """
+
+    __slots__ = ("_render", "_reply", "_tensors", "model_version", "request_seconds")
+
+    def __init__(self, tensors: Mapping[str, Any]) -> None:
+        self._tensors = dict(tensors)
+        self._reply: Reply | None = None
+        self._render: Renderer | None = None
+        self.model_version = ""
+        self.request_seconds = 0.0
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self._tensors[name]
+        except KeyError:
+            raise KeyError(self._lacks(name)) from None
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self.__slots__:  # unset while unpickling
+            raise AttributeError(name)
+        try:
+            return self._tensors[name]
+        except KeyError:
+            raise AttributeError(self._lacks(name)) from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __repr__(self) -> str:
+        return f"Outputs({self._tensors!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        reply = self._reply and self._reply._replace(parameters=dict(self._reply.parameters))
+        return {name: getattr(self, name) for name in self.__slots__} | {"_reply": reply}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self, name, value)
+
+    def as_numpy(self, name: str) -> Array | None:
+        """The output as a numpy array, or `None` if there is none, as in tritonclient."""
+        value = self._tensors.get(name)
+        if not isinstance(value, torch.Tensor):
+            return value
+        if value.dtype == torch.bfloat16:
+            from tritonclient.utils import triton_to_np_dtype
+
+            return np.asarray(value.float().numpy(force=True), triton_to_np_dtype("BF16"))
+        return value.numpy(force=True)
+
+    def get_response(self, as_json: bool = False) -> Any:
+        """The response as tritonclient shows it: a dict over HTTP, a protobuf over gRPC.
+
+        It uses the model's own output names. `as_json` turns the protobuf into a dict.
+        """
+        if self._reply is None or self._render is None:
+            raise FastNNError("these outputs did not come from a server, so have no response")
+        return self._render(self._reply, as_json)
+
+    def get_output(self, name: str, as_json: bool = False) -> Any:
+        """The entry for one output in `get_response`, or `None` if there is none."""
+        response = self.get_response(as_json)
+        if isinstance(response, dict):
+            return next((o for o in response.get("outputs", ()) if o["name"] == name), None)
+        return next((output for output in response.outputs if output.name == name), None)
+
+    def _lacks(self, name: object) -> str:
+        return f"there is no output {name!r}; the outputs are {', '.join(self._tensors)}"
+
+
+def outputs_from(
+    reply: Reply,
+    names: Mapping[str, str],
+    device: torch.device | None,
+    seconds: float,
+    render: Renderer,
+) -> Outputs:
+    """Wrap a reply's arrays without copying. `names` maps the model's names to the user's."""
+    arrived = {}
+    for name, datatype, array in reply.outputs:
+        value: Any = array
+        if datatype == "BF16":
+            value = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        elif datatype != "BYTES":
+            value = torch.from_numpy(array)
+        if device is not None and datatype != "BYTES":
+            pinned = device.type == "cuda"
+            value = (value.pin_memory() if pinned else value).to(device)
+        arrived[name] = value
+    declared = {mine: arrived.pop(name) for name, mine in names.items() if name in arrived}
+    outputs = Outputs(declared | arrived if arrived else declared)
+    outputs._reply, outputs._render = reply, render
+    outputs.model_version, outputs.request_seconds = reply.version, seconds
+    return outputs
