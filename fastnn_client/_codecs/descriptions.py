@@ -1,0 +1,64 @@
+"""A model's metadata and config as one `ModelSpec`."""
+
+from typing import Any
+
+from fastnn_client._values.errors import ProtocolError
+from fastnn_client._values.spec import ModelSpec, TensorSpec
+
+
+def read_spec(name: str, metadata: dict[str, Any], config: dict[str, Any] | None) -> ModelSpec:
+    """`config` is `None` where the server restricts it."""
+    shown = config or {}
+    try:
+        groups = shown.get("instance_group", ())
+        return ModelSpec(
+            name=name,
+            versions=read_versions(metadata),
+            platform=str(metadata.get("platform", "")),
+            inputs=_tensors(metadata["inputs"], shown.get("input", ())),
+            outputs=_tensors(metadata["outputs"], shown.get("output", ())),
+            max_batch_size=None if config is None else int(shown.get("max_batch_size", 0)),
+            decoupled=bool(shown.get("model_transaction_policy", {}).get("decoupled")),
+            stateful="sequence_batching" in shown,
+            instances=sum(int(g.get("count", 1)) * (len(g.get("gpus", ())) or 1) for g in groups)
+            or 1,
+            _parameters=tuple(
+                sorted(
+                    (k, v.get("string_value", "")) for k, v in shown.get("parameters", {}).items()
+                )
+            ),
+            _sequence_id_type=_sequence_id_type(shown.get("sequence_batching", {})),
+        )
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise ProtocolError(f"the description of model {name!r} is malformed: {error!r}") from None
+
+
+def read_versions(metadata: dict[str, Any]) -> tuple[str, ...]:
+    """The versions that are ready, oldest first."""
+    try:
+        return tuple(map(str, sorted(map(int, metadata.get("versions", ())))))
+    except (TypeError, ValueError, OverflowError):
+        raise ProtocolError(f"a model's versions are malformed: {metadata['versions']!r}") from None
+
+
+def _tensors(listed: Any, configured: Any) -> tuple[TensorSpec, ...]:
+    by_name = {entry["name"]: entry for entry in configured}
+    tensors = []
+    for entry in listed:
+        config = by_name.get(entry["name"], {})
+        is_shape = bool(config.get("is_shape_tensor"))
+        # The metadata gives a shape tensor a batch axis that it does not have.
+        shape = tuple(map(int, config["dims"] if is_shape else entry["shape"]))
+        optional = bool(config.get("optional"))
+        tensors.append(
+            TensorSpec(str(entry["name"]), str(entry["datatype"]), shape, optional, is_shape)
+        )
+    return tuple(tensors)
+
+
+def _sequence_id_type(batching: dict[str, Any]) -> str:
+    for control_input in batching.get("control_input", ()):
+        for control in control_input.get("control", ()):
+            if control.get("kind") == "CONTROL_SEQUENCE_CORRID":
+                return str(control["data_type"]).removeprefix("TYPE_")
+    return "UINT64"

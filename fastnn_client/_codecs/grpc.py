@@ -1,0 +1,194 @@
+"""Inference over gRPC.
+
+protobuf reads and writes each message's small header. The tensors, which it would copy three
+times, are appended to that header and cut out of it as raw fields.
+"""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import DecodeError
+from tritonclient.grpc import service_pb2
+
+from fastnn_client._codecs.http import placement_parameters
+from fastnn_client._codecs.statuses import stream_error
+from fastnn_client._codecs.tensors import (
+    Buffer,
+    Layout,
+    decode_placed,
+    decode_tensor,
+    encode_tensor,
+    layout_of,
+)
+from fastnn_client._values.errors import ProtocolError
+from fastnn_client._values.messages import Parameters, Placement, Reply, Request
+
+_RAW_INPUT_TAG = b"\x3a"  # field 7, length-delimited
+_RAW_OUTPUT_TAG = 0x32  # field 6
+_STREAM_ERROR_TAG = 0x0A  # field 1
+_STREAM_RESPONSE_TAG = 0x12  # field 2
+_REMEMBERED_HEADER_BYTES = 4096
+_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
+
+
+def encode_request(request: Request) -> bytes:
+    shapes = tuple([(t.name, t.datatype, t.array.shape) for t in request.inputs])
+    if request.parameters or request.placed_inputs or request.placed_outputs:
+        header = _full_header(request, shapes)
+    else:
+        header = _plain_header(request.spec.name, request.version, shapes, request.outputs)
+    parts: list[Buffer] = [header]
+    for tensor in request.inputs:
+        if tensor.name not in request.placed_inputs:
+            raw = encode_tensor(tensor)
+            parts += (_RAW_INPUT_TAG, _varint(len(raw)), raw)
+    return b"".join(parts)
+
+
+def decode_reply(message: Buffer, placed: Mapping[str, Placement]) -> Reply:
+    view = memoryview(message)
+    described, raws = [], []
+    for tag, start, content, end in _fields(view):
+        if tag == _RAW_OUTPUT_TAG:
+            raws.append(view[content:end])
+        else:
+            described.append(view[start:end])
+    header = b"".join(described)
+    decode = _remembered if len(header) <= _REMEMBERED_HEADER_BYTES else _decode_header
+    model, version, layouts, parameters = decode(header)
+
+    if placed and len(raws) < len(layouts):  # servers differ on whether placed outputs get a field
+        unplaced = iter(raws)
+        raws = [view[:0] if o.name in placed else next(unplaced, view[:0]) for o in layouts]
+    if len(raws) != len(layouts):
+        raise ProtocolError(f"the reply has {len(layouts)} outputs, and data for {len(raws)}")
+    outputs = [
+        decode_placed(layout, placed[layout.name].memory)
+        if layout.name in placed
+        else decode_tensor(layout, raw)
+        for layout, raw in zip(layouts, raws, strict=True)
+    ]
+    return Reply(model, version, tuple(outputs), parameters)
+
+
+def decode_stream_reply(message: bytes) -> Reply:
+    view = memoryview(message)
+    response = view[:0]
+    for tag, _, content, end in _fields(view):
+        if tag == _STREAM_ERROR_TAG and end > content:
+            raise stream_error(str(view[content:end], "utf-8", "replace"))
+        if tag == _STREAM_RESPONSE_TAG:
+            response = view[content:end]
+    return decode_reply(response, {})
+
+
+def render_response(reply: Reply, as_json: bool) -> Any:
+    """The reply as tritonclient's gRPC result shows it."""
+    response = service_pb2.ModelInferResponse(model_name=reply.model, model_version=reply.version)
+    _set_parameters(response, reply.parameters)
+    for tensor in reply.outputs:
+        response.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.array.shape)
+        response.raw_output_contents.append(bytes(encode_tensor(tensor)))
+    return MessageToDict(response, preserving_proto_field_name=True) if as_json else response
+
+
+def _header(name: str, version: str, shapes: tuple[Any, ...], outputs: tuple[str, ...]) -> Any:
+    header = service_pb2.ModelInferRequest(model_name=name, model_version=version)
+    for input_name, datatype, shape in shapes:
+        header.inputs.add(name=input_name, datatype=datatype, shape=shape)
+    for output_name in outputs:
+        header.outputs.add(name=output_name)
+    return header
+
+
+@lru_cache(maxsize=256)
+def _plain_header(
+    name: str, version: str, shapes: tuple[Any, ...], outputs: tuple[str, ...]
+) -> bytes:
+    return bytes(_header(name, version, shapes, outputs).SerializeToString())
+
+
+def _full_header(request: Request, shapes: tuple[Any, ...]) -> bytes:
+    outputs = request.outputs
+    if request.placed_outputs and not outputs:
+        outputs = tuple(output.name for output in request.spec.outputs)
+    header = _header(request.spec.name, request.version, shapes, outputs)
+    _set_parameters(header, request.parameters)
+    for entries, placed in (
+        (header.inputs, request.placed_inputs),
+        (header.outputs, request.placed_outputs),
+    ):
+        for entry in entries:
+            if entry.name in placed:
+                _set_parameters(entry, placement_parameters(placed[entry.name]))
+    return bytes(header.SerializeToString())
+
+
+def _set_parameters(message: Any, parameters: Parameters) -> None:
+    for name, value in parameters.items():
+        field = next(field for kind, field in _FIELDS.items() if isinstance(value, kind))
+        if isinstance(value, int) and value >= 2**63:
+            field = "uint64_param"
+        setattr(message.parameters[name], field, value)
+
+
+def _decode_header(header: bytes) -> tuple[str, str, tuple[Layout, ...], Parameters]:
+    try:
+        response = service_pb2.ModelInferResponse.FromString(header)
+    except DecodeError as error:
+        raise ProtocolError(f"the reply is no inference response: {error}") from None
+    layouts = tuple(layout_of(o.name, o.datatype, list(o.shape)) for o in response.outputs)
+    parameters = {
+        name: getattr(value, field)
+        for name, value in response.parameters.items()
+        if (field := value.WhichOneof("parameter_choice"))
+    }
+    return response.model_name, response.model_version, layouts, parameters
+
+
+_remembered = lru_cache(maxsize=256)(_decode_header)
+
+
+def _varint(number: int) -> bytearray:
+    digits = bytearray()
+    while number > 0x7F:
+        digits.append(number & 0x7F | 0x80)
+        number >>= 7
+    digits.append(number)
+    return digits
+
+
+def _read_varint(view: memoryview, position: int) -> tuple[int, int]:
+    number = 0
+    for shift in range(0, 70, 7):
+        digit = view[position]
+        position += 1
+        number |= (digit & 0x7F) << shift
+        if digit < 0x80:
+            return number, position
+    raise IndexError
+
+
+def _fields(view: memoryview) -> list[tuple[int, int, int, int]]:
+    """Each top-level field's tag, and where it starts, its content starts and it ends."""
+    fields, start, size = [], 0, len(view)
+    try:
+        while start < size:
+            tag, length, content = view[start], view[start + 1], start + 2
+            if tag > 0x7F or length > 0x7F or tag & 7 != 2:
+                tag, content = _read_varint(view, start)
+                if tag & 7 == 2:
+                    length, content = _read_varint(view, content)
+                elif tag & 7 == 0:
+                    length = _read_varint(view, content)[1] - content
+                else:
+                    length = {1: 8, 5: 4}[tag & 7]
+            fields.append((tag, start, content, content + length))
+            start = content + length
+    except (IndexError, KeyError):
+        start = -1
+    if start != size:
+        raise ProtocolError("the reply is not a whole protobuf message")
+    return fields

@@ -1,0 +1,134 @@
+"""Inference over HTTP: a JSON header, followed by the tensors that travel as binary."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from fastnn_client._codecs.documents import json_values, read_object, write_json
+from fastnn_client._codecs.tensors import Buffer, Layout, encode_tensor, layout_of
+from fastnn_client._rules.splitting import wire_size
+from fastnn_client._values import limits
+from fastnn_client._values.datatypes import HALF_FLOATS
+from fastnn_client._values.errors import ProtocolError
+from fastnn_client._values.messages import Parameters, Placement, Reply, Request
+
+_REMEMBERED_HEADER_BYTES = 4096
+
+
+class Entry(NamedTuple):
+    """One output of a reply: `binary_size` bytes that follow, or `data`, or in shared memory."""
+
+    layout: Layout
+    binary_size: int | None
+    data: Any
+
+
+class Header(NamedTuple):
+    model: str
+    version: str
+    entries: tuple[Entry, ...]
+    parameters: Parameters
+
+
+@lru_cache(maxsize=256)
+def model_path(name: str, version: str = "") -> str:
+    return f"/v2/models/{quote(name, safe='')}" + (f"/versions/{version}" if version else "")
+
+
+def encode_request(request: Request) -> list[Buffer]:
+    """The body's parts. The first is the JSON header."""
+    inputs, buffers = [], []
+    for tensor in request.inputs:
+        entry: dict[str, Any] = {
+            "name": tensor.name,
+            "datatype": tensor.datatype,
+            "shape": tensor.array.shape,
+        }
+        if tensor.name in request.placed_inputs:
+            entry["parameters"] = placement_parameters(request.placed_inputs[tensor.name])
+        elif not request.binary and (values := json_values(tensor)) is not None:
+            entry["data"] = values
+        else:
+            buffers.append(encode_tensor(tensor))
+            entry["parameters"] = {"binary_data_size": len(buffers[-1])}
+        inputs.append(entry)
+
+    header: dict[str, Any] = {
+        "inputs": inputs,
+        "parameters": {**request.parameters, "binary_data_output": request.binary},
+    }
+    if request.outputs or request.placed_outputs or not request.binary:
+        header["outputs"] = [
+            {
+                "name": output.name,
+                "parameters": placement_parameters(request.placed_outputs[output.name])
+                if output.name in request.placed_outputs
+                else {"binary_data": request.binary or output.datatype in HALF_FLOATS},
+            }
+            for output in request.spec.outputs
+            if not request.outputs or output.name in request.outputs
+        ]
+    return [write_json(header), *buffers]
+
+
+def placement_parameters(placement: Placement) -> Parameters:
+    return {
+        "shared_memory_region": placement.region,
+        "shared_memory_offset": placement.offset,
+        "shared_memory_byte_size": len(placement.memory),
+    }
+
+
+def decode_header(raw: bytes) -> Header:
+    # A model's replies mostly repeat one header, to the byte.
+    return (_remembered if len(raw) <= _REMEMBERED_HEADER_BYTES else _decode_header)(raw)
+
+
+def _decode_header(raw: bytes) -> Header:
+    document = read_object(raw)
+    try:
+        entries = tuple(
+            Entry(
+                layout_of(output["name"], output["datatype"], output["shape"]),
+                output.get("parameters", {}).get("binary_data_size"),
+                output.get("data"),
+            )
+            for output in document["outputs"]
+        )
+        parameters = dict(document.get("parameters", {}))
+    except (KeyError, TypeError, AttributeError, ValueError):
+        raise ProtocolError(
+            f"the reply is no inference response: {str(document)[:300]!r}"
+        ) from None
+    for layout, size, _ in entries:
+        if size is not None and (
+            type(size) is not int or size < 0 or layout.size not in (None, size)
+        ):
+            raise ProtocolError(
+                f"output {layout.name!r} ({layout.datatype} {list(layout.shape)}) "
+                f"cannot take the {size!r} bytes that the reply states"
+            )
+    if sum(entry.binary_size or 0 for entry in entries) > limits.MESSAGE_BYTES:
+        raise ProtocolError(f"the reply is over the limit of {limits.MESSAGE_BYTES} bytes")
+    model, version = document.get("model_name", ""), document.get("model_version", "")
+    return Header(str(model), str(version), entries, parameters)
+
+
+_remembered = lru_cache(maxsize=256)(_decode_header)
+
+
+def render_response(reply: Reply, as_json: bool) -> dict[str, Any]:
+    """The reply as tritonclient's HTTP result shows it."""
+    outputs = []
+    for tensor in reply.outputs:
+        values = None if reply.binary else json_values(tensor)
+        outputs.append(
+            {"name": tensor.name, "datatype": tensor.datatype, "shape": list(tensor.array.shape)}
+            | (
+                {"parameters": {"binary_data_size": wire_size(tensor)}}
+                if values is None
+                else {"data": values}
+            )
+        )
+    response = {"model_name": reply.model, "model_version": reply.version, "outputs": outputs}
+    return response | ({"parameters": dict(reply.parameters)} if reply.parameters else {})

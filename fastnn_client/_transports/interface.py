@@ -1,0 +1,26 @@
+"""What a transport does. Shared memory and replicas wrap one, and look like one."""
+
+from typing import Protocol
+
+from fastnn_client._transports.deadline import Deadline
+from fastnn_client._values.messages import Answer, Query, Reply, Request
+
+
+class Replies(Protocol):
+    """The responses to one request."""
+
+    async def read(self, deadline: Deadline) -> Reply | None:
+        """The next response, or `None` once the server has ended the stream."""
+
+    def close(self) -> None:
+        """Cancel the request if it still runs. Not during a `read`: a cancellation ends that."""
+
+
+class Transport(Protocol):
+    async def infer(self, request: Request, deadline: Deadline) -> Reply: ...
+
+    async def stream(self, request: Request, deadline: Deadline) -> Replies: ...
+
+    async def ask(self, query: Query, deadline: Deadline) -> Answer: ...
+
+    async def close(self) -> None: ...

@@ -1,0 +1,203 @@
+"""A transport that passes tensors through shared memory, where the server can attach to it."""
+
+import contextlib
+import logging
+import math
+import re
+import threading
+
+import numpy as np
+
+from fastnn_client._codecs.tensors import encode_tensor
+from fastnn_client._rules.splitting import wire_size
+from fastnn_client._transports.deadline import Deadline
+from fastnn_client._transports.interface import Replies, Transport
+from fastnn_client._transports.regions import Region, is_orphan, remove_orphan_files
+from fastnn_client._values.datatypes import NUMPY_TYPES
+from fastnn_client._values.errors import FastNNError, ServerError, TransportError, Unavailable
+from fastnn_client._values.messages import Answer, Placement, Query, Reply, Request, Tensor
+
+_log = logging.getLogger("fastnn_client")
+
+_ALIGNMENT = 64
+_SMALLEST_REGION = 2**16
+_SECONDS_TO_CLEAN_UP = 2.0
+_FORGOTTEN = re.compile(r"Unable to find (system )?shared memory region", re.IGNORECASE)
+_TOO_SMALL = re.compile(r"shared memory size specified .* should be at least", re.IGNORECASE)
+
+
+class SharedMemoryTransport:
+    """Each request in flight holds one region, for its inputs and its outputs."""
+
+    def __init__(self, inner: Transport, server: str) -> None:
+        self._inner, self._server = inner, server
+        self._free: list[Region] = []
+        self._registered: set[str] = set()
+        self._spoiled: set[str] = set()
+        self._seen_sizes: dict[str, int] = {}
+        self._lock = threading.Lock()
+        self._usable, self._swept = True, False
+
+    async def infer(self, request: Request, deadline: Deadline) -> Reply:
+        # Outputs that might not fit take the socket in a sequence, whose steps cannot be repeated.
+        sizes = self._output_sizes(request, guess=not request.spec.stateful)
+        for _ in range(2):
+            try:
+                reply = await self._infer_placed(request, sizes, deadline)
+                break
+            except ServerError as error:
+                if _FORGOTTEN.search(str(error)):  # the server has restarted
+                    self._spoil(*(region.name for region in self._drain()))
+                elif _TOO_SMALL.search(str(error)) and not request.spec.stateful:
+                    sizes = {}
+                else:
+                    raise
+        else:
+            reply = await self._inner.infer(request, deadline)
+        for tensor in reply.outputs:
+            self._seen_sizes[tensor.name] = max(
+                wire_size(tensor), self._seen_sizes.get(tensor.name, 0)
+            )
+        return reply
+
+    async def stream(self, request: Request, deadline: Deadline) -> Replies:
+        return await self._inner.stream(request, deadline)  # chunks would overwrite each other
+
+    async def ask(self, query: Query, deadline: Deadline) -> Answer:
+        return await self._inner.ask(query, deadline)
+
+    async def close(self) -> None:
+        self._usable = False
+        self._drain()
+        self._spoil(*list(self._registered))
+        with contextlib.suppress(FastNNError):  # the next client clears what stays
+            await self._unregister_spoiled(Deadline(_SECONDS_TO_CLEAN_UP))
+        await self._inner.close()
+
+    async def _infer_placed(
+        self, request: Request, outputs: dict[str, int], deadline: Deadline
+    ) -> Reply:
+        inputs = {tensor.name: size for tensor in request.inputs if (size := wire_size(tensor))}
+        needed = sum(map(_aligned, (*inputs.values(), *outputs.values())))
+        region = await self._lease(needed, deadline) if self._usable and request.binary else None
+        if region is None:
+            return await self._inner.infer(request, deadline)
+
+        finished = False
+        try:
+            placed_inputs, end = _place(region, inputs, 0)
+            placed_outputs, _ = _place(region, outputs, end)
+            for tensor in request.inputs:
+                if tensor.name in placed_inputs:
+                    _write(tensor, placed_inputs[tensor.name].memory)
+            placed = request._replace(placed_inputs=placed_inputs, placed_outputs=placed_outputs)
+            reply = await self._inner.infer(placed, deadline)
+            finished = True
+            return reply
+        finally:
+            if finished:
+                with self._lock:
+                    self._free.append(region)
+            else:  # the server may still write there, over another request's answer
+                self._spoil(region.name)
+
+    def _output_sizes(self, request: Request, *, guess: bool) -> dict[str, int]:
+        """The room for each output. One of unknown size takes the socket until it has been seen."""
+        sizes = {}
+        for output in request.spec.outputs:
+            if request.outputs and output.name not in request.outputs:
+                continue
+            shape = output.shape
+            if request.spec.max_batch_size and request.inputs and not output.is_shape_tensor:
+                shape = (request.inputs[0].array.shape[0], *shape[1:])
+            size = 0
+            if -1 not in shape and output.datatype != "BYTES":
+                size = math.prod(shape) * NUMPY_TYPES[output.datatype].itemsize
+            elif guess:
+                size = self._seen_sizes.get(output.name, 0) * 3 // 2
+            if size:
+                sizes[output.name] = size
+        return sizes
+
+    async def _lease(self, size: int, deadline: Deadline) -> Region | None:
+        with self._lock:
+            region = self._free.pop() if self._free else None
+        if region is not None:
+            if region.size >= size:
+                return region
+            self._spoil(region.name)
+        try:
+            if not self._swept:
+                await self._sweep(deadline)
+            await self._unregister_spoiled(deadline)
+            return await self._register(max(size + size // 4, _SMALLEST_REGION), deadline)
+        except (TransportError, Unavailable):
+            raise
+        except (ServerError, OSError) as error:
+            with self._lock:
+                first, self._usable = self._usable, False
+            if first:
+                _log.warning(
+                    "no shared memory with %s, so using the socket: %s", self._server, error
+                )
+            return None
+
+    async def _register(self, size: int, deadline: Deadline) -> Region:
+        region = Region(size)
+        self._registered.add(region.name)
+        fields = {"name": region.name, "key": f"/{region.name}", "offset": 0, "byte_size": size}
+        try:
+            await self._inner.ask(Query("SystemSharedMemoryRegister", fields), deadline)
+        except BaseException:
+            self._spoil(region.name)
+            raise
+        finally:
+            region.unlink()
+        return region
+
+    async def _sweep(self, deadline: Deadline) -> None:
+        remove_orphan_files()
+        status = await self._inner.ask(Query("SystemSharedMemoryStatus"), deadline)
+        names = [str(region.get("name")) for region in status.plain["regions"]]
+        self._spoil(*filter(is_orphan, names))
+        self._swept = True
+
+    async def _unregister_spoiled(self, deadline: Deadline) -> None:
+        with self._lock:
+            names = list(self._spoiled)
+        for name in names:
+            with contextlib.suppress(ServerError):  # refused while a request still uses it
+                await self._inner.ask(
+                    Query("SystemSharedMemoryUnregister", {"name": name}), deadline
+                )
+                with self._lock:
+                    self._spoiled.discard(name)
+                self._registered.discard(name)
+
+    def _spoil(self, *names: str) -> None:
+        with self._lock:
+            self._spoiled.update(names)
+
+    def _drain(self) -> list[Region]:
+        with self._lock:
+            regions, self._free = self._free, []
+        return regions
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def _place(region: Region, sizes: dict[str, int], offset: int) -> tuple[dict[str, Placement], int]:
+    placed = {}
+    for name, size in sizes.items():
+        placed[name] = Placement(region.name, offset, region.memory[offset : offset + size])
+        offset += _aligned(size)
+    return placed, offset
+
+
+def _write(tensor: Tensor, memory: memoryview) -> None:
+    if tensor.datatype == "BYTES":
+        memory[:] = encode_tensor(tensor)
+    else:  # one copy, whatever the strides
+        np.ndarray(tensor.array.shape, tensor.array.dtype, memory)[...] = tensor.array

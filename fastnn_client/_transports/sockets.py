@@ -1,0 +1,161 @@
+"""A TCP connection that blocks, and one that suspends. Both raise only `OSError` and timeouts."""
+
+import asyncio
+import contextlib
+import select
+import socket
+import ssl
+from collections.abc import Awaitable
+from typing import Protocol, TypeVar
+
+from fastnn_client._codecs.tensors import Buffer
+from fastnn_client._transports.deadline import Deadline
+from fastnn_client._values.endpoint import Endpoint
+
+_Result = TypeVar("_Result")
+_READ_BYTES = 2**16
+_WRITE_BYTES = 2**20
+
+
+class Socket(Protocol):
+    async def send(self, data: Buffer, deadline: Deadline) -> None: ...
+
+    async def receive(self, deadline: Deadline) -> bytes: ...
+
+    async def receive_into(self, memory: memoryview, deadline: Deadline) -> int: ...
+
+    def is_idle(self) -> bool:
+        """Whether the peer has neither closed it nor sent anything unasked."""
+
+    def abort(self) -> None:
+        """End it, waking whoever waits on it."""
+
+    def close(self) -> None: ...
+
+
+def _server_name(endpoint: Endpoint) -> str:
+    return (endpoint.tls and endpoint.tls.server_name) or endpoint.host
+
+
+def _is_readable(descriptor: int) -> bool:
+    if not hasattr(select, "poll"):
+        return bool(select.select([descriptor], [], [], 0)[0])
+    poller = select.poll()  # select() fails on descriptors past 1023
+    poller.register(descriptor, select.POLLIN)
+    return bool(poller.poll(0))
+
+
+class BlockingSocket:
+    def __init__(self, connected: socket.socket) -> None:
+        self._socket = connected
+
+    @classmethod
+    async def connect(
+        cls, endpoint: Endpoint, context: ssl.SSLContext | None, deadline: Deadline
+    ) -> Socket:
+        try:
+            plain = socket.create_connection((endpoint.host, endpoint.port), deadline.remaining())
+            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if context is None:
+                return cls(plain)
+            return cls(context.wrap_socket(plain, server_hostname=_server_name(endpoint)))
+        except TimeoutError:
+            raise deadline.missed() from None
+
+    async def send(self, data: Buffer, deadline: Deadline) -> None:
+        self._socket.settimeout(deadline.remaining())
+        try:
+            self._socket.sendall(data)
+        except TimeoutError:
+            raise deadline.missed() from None
+
+    async def receive(self, deadline: Deadline) -> bytes:
+        self._socket.settimeout(deadline.remaining())
+        try:
+            return self._socket.recv(_READ_BYTES)
+        except TimeoutError:
+            raise deadline.missed() from None
+
+    async def receive_into(self, memory: memoryview, deadline: Deadline) -> int:
+        self._socket.settimeout(deadline.remaining())
+        try:
+            return self._socket.recv_into(memory)
+        except TimeoutError:
+            raise deadline.missed() from None
+
+    def is_idle(self) -> bool:
+        return not _is_readable(self._socket.fileno())
+
+    def abort(self) -> None:
+        with contextlib.suppress(OSError):
+            # Not SSLSocket's own shutdown, after which a send would go out unencrypted.
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    __del__ = close
+
+
+class AsyncSocket:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+        self._loop = asyncio.get_running_loop()
+        self._timed_out = False
+
+    @classmethod
+    async def connect(
+        cls, endpoint: Endpoint, context: ssl.SSLContext | None, deadline: Deadline
+    ) -> Socket:
+        seconds, name = deadline.remaining(), _server_name(endpoint) if context else None
+        opening = asyncio.open_connection(
+            endpoint.host, endpoint.port, ssl=context, server_hostname=name, limit=_WRITE_BYTES
+        )
+        try:
+            return cls(*await asyncio.wait_for(opening, seconds))
+        except asyncio.TimeoutError:
+            raise deadline.missed() from None
+
+    async def send(self, data: Buffer, deadline: Deadline) -> None:
+        view = memoryview(data)
+        for start in range(0, len(view), _WRITE_BYTES):  # asyncio copies what it cannot send yet
+            seconds = deadline.remaining()
+            self._writer.write(view[start : start + _WRITE_BYTES])
+            await self._limited(self._writer.drain(), seconds, deadline)
+
+    async def receive(self, deadline: Deadline) -> bytes:
+        seconds = deadline.remaining()
+        return await self._limited(self._reader.read(_READ_BYTES), seconds, deadline)
+
+    async def receive_into(self, memory: memoryview, deadline: Deadline) -> int:
+        seconds = deadline.remaining()
+        data = await self._limited(self._reader.read(len(memory)), seconds, deadline)
+        memory[: len(data)] = data
+        return len(data)
+
+    def is_idle(self) -> bool:
+        if self._writer.is_closing() or self._reader.at_eof():
+            return False
+        return not _is_readable(self._writer.get_extra_info("socket").fileno())
+
+    def abort(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._writer.transport.abort)
+
+    close = abort
+
+    async def _limited(
+        self, step: Awaitable[_Result], seconds: float, deadline: Deadline
+    ) -> _Result:
+        # A timer, as wait_for costs a task for each read and can swallow a cancellation.
+        timer = self._loop.call_later(seconds, self._time_out)
+        try:
+            return await step
+        finally:
+            timer.cancel()
+            if self._timed_out:
+                raise deadline.missed()
+
+    def _time_out(self) -> None:
+        self._timed_out = True
+        self._writer.transport.abort()
