@@ -1,12 +1,29 @@
 """A PyTorch client for NVIDIA Triton Inference Server."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
+
+from fastnn_client._values.errors import (
+    AccessDenied,
+    ConnectError,
+    FastNNError,
+    InputError,
+    InvalidRequest,
+    ModelNotFound,
+    ProtocolError,
+    RequestTimeout,
+    ServerError,
+    TransportError,
+    Unavailable,
+)
 
 __version__ = "0.1.0"
 
+# Loaded on first use, so that the command line starts without torch.
 _HOMES = {
     "AsyncFastNNClient": "_clients.asynchronous",
+    "AudioChunk": "_generation.speech",
+    "Completion": "_generation.text",
     "FastNNClient": "_clients.blocking",
     "LocalTriton": "_serving.local",
     "ModelSpec": "_values.spec",
@@ -18,14 +35,59 @@ _HOMES = {
     "export_model": "_export.exporter",
     "predict": "_evaluation.prediction",
     "read_examples": "_files.reading",
-    **dict.fromkeys(
-        "AccessDenied ConnectError FastNNError InputError InvalidRequest ModelNotFound ProtocolError RequestTimeout ServerError TransportError Unavailable".split(),
-        "_values.errors",
-    ),
+    "write_wav": "_generation.speech",
 }
 
+if TYPE_CHECKING:
+    from fastnn_client._clients.asynchronous import AsyncFastNNClient
+    from fastnn_client._clients.blocking import FastNNClient
+    from fastnn_client._evaluation.prediction import predict
+    from fastnn_client._evaluation.scoring import evaluate
+    from fastnn_client._export.exporter import export_model
+    from fastnn_client._files.reading import read_examples
+    from fastnn_client._generation.speech import AudioChunk, write_wav
+    from fastnn_client._generation.text import Completion
+    from fastnn_client._reports.report import Report
+    from fastnn_client._serving.local import LocalTriton
+    from fastnn_client._values.endpoint import TLS
+    from fastnn_client._values.outputs import Outputs
+    from fastnn_client._values.spec import ModelSpec, TensorSpec
+else:
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return list(__all__)
+
+
+__all__ = [
+    "TLS",
+    "AccessDenied",
+    "AsyncFastNNClient",
+    "AudioChunk",
+    "Completion",
+    "ConnectError",
+    "FastNNClient",
+    "FastNNError",
+    "InputError",
+    "InvalidRequest",
+    "LocalTriton",
+    "ModelNotFound",
+    "ModelSpec",
+    "Outputs",
+    "ProtocolError",
+    "Report",
+    "RequestTimeout",
+    "ServerError",
+    "TensorSpec",
+    "TransportError",
+    "Unavailable",
+    "evaluate",
+    "export_model",
+    "predict",
+    "read_examples",
+    "write_wav",
+]

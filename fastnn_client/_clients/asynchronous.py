@@ -1,0 +1,162 @@
+"""The asyncio client."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable
+from concurrent.futures import CancelledError
+from typing import Any, TypeVar
+
+from typing_extensions import Self, Unpack
+
+from fastnn_client._clients import requests
+from fastnn_client._clients.base import BaseClient
+from fastnn_client._clients.calls import Call, CallOptions
+from fastnn_client._clients.chunks import Chunks
+from fastnn_client._clients.futures import Callback, notify
+from fastnn_client._clients.generations import (
+    AsyncGeneration,
+    SpeechSource,
+    TextSource,
+    complete_each,
+)
+from fastnn_client._clients.mapping import OrderedMap, map_batches
+from fastnn_client._clients.sequences import AsyncSequence
+from fastnn_client._clients.server import AsyncServer
+from fastnn_client._clients.session import Session
+from fastnn_client._clients.streams import AsyncStream
+from fastnn_client._generation.options import GenerateOptions, Prompt
+from fastnn_client._generation.speech import AudioChunk
+from fastnn_client._generation.text import Completion
+from fastnn_client._rules.batches import snapshot
+from fastnn_client._transports.deadline import Deadline
+from fastnn_client._transports.waiting import ASYNCIO
+from fastnn_client._values.outputs import Outputs
+from fastnn_client._values.spec import ModelSpec
+
+_Result = TypeVar("_Result")
+
+_submitted: set[asyncio.Task[Outputs]] = set()  # the loop holds its tasks only weakly
+
+
+class AsyncFastNNClient(BaseClient):
+    """`FastNNClient` for asyncio, with the same arguments, verbs and behaviour.
+
+    `spec` and the other attributes that describe the model block if they are read before the
+    first request. `await client.describe()` fills them in without blocking.
+    """
+
+    _package_suffix = ".aio"
+
+    async def request(
+        self, batch: Any, binary_data: bool = True, **options: Unpack[CallOptions]
+    ) -> Outputs:
+        """Run one batch through the model."""
+        return await self._request(batch, self._call(options, binary_data))
+
+    async def request_http(self, batch: Any, binary_data: bool = True) -> Outputs:
+        """`request`, on a client that must be using HTTP."""
+        self._require("http")
+        return await self.request(batch, binary_data)
+
+    async def request_grpc(self, batch: Any, binary_data: bool = True) -> Outputs:
+        """`request`, on a client that must be using gRPC."""
+        self._require("grpc")
+        return await self.request(batch, binary_data)
+
+    def submit(
+        self, batch: Any, callback: Callback | None = None, **options: Unpack[CallOptions]
+    ) -> asyncio.Task[Outputs]:
+        """Start a request as a task. `callback(result, error)` is called exactly once."""
+        self._session().check_open()
+        task = asyncio.ensure_future(self._request(snapshot(batch), self._call(options)))
+
+        def finish(done: asyncio.Task[Outputs]) -> None:
+            _submitted.discard(done)
+            if callback is not None:
+                error = CancelledError() if done.cancelled() else done.exception()
+                notify(callback, None if error else done.result(), error)
+
+        _submitted.add(task)
+        task.add_done_callback(finish)
+        return task
+
+    def map(
+        self,
+        batches: Iterable[Any] | AsyncIterable[Any],
+        concurrency: int | None = None,
+        **options: Unpack[CallOptions],
+    ) -> AsyncGenerator[Outputs, None]:
+        """Yield each batch's outputs in order. `batches` may be an asynchronous iterable."""
+        return self._drain(map_batches(self._session(), batches, self._call(options), concurrency))
+
+    def stream(self, batch: Any, **options: Unpack[CallOptions]) -> AsyncStream[Outputs]:
+        """Iterate over a decoupled model's responses to one batch."""
+        return AsyncStream(Chunks(self._session(), snapshot(batch), self._call(options)), self)
+
+    def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> AsyncGeneration:
+        """Iterate over a language model's text as it arrives."""
+        return AsyncGeneration(TextSource(self._session(), prompt, options), self)
+
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt] | AsyncIterable[Prompt],
+        concurrency: int | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> AsyncGenerator[Completion, None]:
+        """Run several prompts at once, and yield their completions in order."""
+        return self._drain(complete_each(self._session(), prompts, options, concurrency))
+
+    def speak(
+        self, text: str, *, sample_rate: int | None = None, timeout: float | None = None
+    ) -> AsyncStream[AudioChunk]:
+        """Iterate over a speech model's audio as it arrives."""
+        call = self._call({"timeout": timeout})
+        return AsyncStream(SpeechSource(self._session(), text, sample_rate, call), self)
+
+    def sequence(self) -> AsyncSequence:
+        """Begin a sequence of requests to a stateful model. Use it in an `async with` block."""
+        return AsyncSequence(self._session(), self._call)
+
+    async def describe(self) -> ModelSpec:
+        """Read the model's description anew, and return the new `spec`."""
+        return (await self._session().describe(Deadline(self._settings.timeout))).spec
+
+    @property
+    def server(self) -> AsyncServer:
+        """The server's health, models and statistics."""
+        return AsyncServer(self._session)
+
+    async def close(self) -> None:
+        """Free connections and shared memory. Requests still in flight fail."""
+        self._closed = True
+        await self._session().close()
+        await self._blocking_session().close()
+        if triton_client := self._triton_clients.pop(os.getpid(), None):
+            await triton_client.close()
+        await asyncio.sleep(0)  # the loop closes sockets on its next turn
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    def _session(self) -> Session:
+        """Connections belong to one event loop, so each loop has its own."""
+        key = os.getpid(), asyncio.get_running_loop()
+        if key not in self._sessions:
+            self._adopt(key, Session(self._settings, ASYNCIO))
+            for old in list(self._sessions):
+                if isinstance(old, tuple) and old[1].is_closed():
+                    self._sessions.pop(old, None)
+        return self._sessions[key]
+
+    async def _request(self, batch: Any, call: Call) -> Outputs:
+        return await requests.request(self._session(), batch, call, Deadline(call.timeout))
+
+    async def _drain(self, results: OrderedMap[_Result]) -> AsyncGenerator[_Result, None]:
+        try:
+            while (result := await results.next()) is not None:
+                yield result
+        finally:
+            results.close()

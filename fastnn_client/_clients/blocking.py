@@ -1,0 +1,201 @@
+"""The blocking client."""
+
+import os
+import weakref
+from collections.abc import Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+from typing_extensions import Self, Unpack
+
+from fastnn_client._clients import requests
+from fastnn_client._clients.base import BaseClient
+from fastnn_client._clients.calls import CallOptions
+from fastnn_client._clients.chunks import Chunks
+from fastnn_client._clients.futures import Callback, start_future
+from fastnn_client._clients.generations import Generation, SpeechSource, TextSource, complete_each
+from fastnn_client._clients.mapping import OrderedMap, map_batches
+from fastnn_client._clients.module import ServedModule
+from fastnn_client._clients.sequences import Sequence
+from fastnn_client._clients.server import Server
+from fastnn_client._clients.session import Session
+from fastnn_client._clients.streams import Stream
+from fastnn_client._generation.options import GenerateOptions, Prompt
+from fastnn_client._generation.speech import AudioChunk
+from fastnn_client._generation.text import Completion
+from fastnn_client._rules.batches import snapshot
+from fastnn_client._transports.deadline import Cancellation, Deadline
+from fastnn_client._transports.waiting import run_blocking
+from fastnn_client._values.outputs import Outputs
+from fastnn_client._values.spec import ModelSpec
+
+_Result = TypeVar("_Result")
+_SUBMIT_THREADS = 64
+
+
+class FastNNClient(BaseClient):
+    """Sends batches to one model on a Triton server.
+
+    One client can be shared by threads, used after a fork, and pickled.
+    """
+
+    def request(
+        self, batch: Any, binary_data: bool = True, **options: Unpack[CallOptions]
+    ) -> Outputs:
+        """Run one batch through the model.
+
+        Args:
+            batch: A tensor, a tuple or list (bound by position), or a mapping (bound by name).
+            binary_data: `False` sends JSON over HTTP, wherever JSON is exact. gRPC ignores it.
+            **options: `timeout`, `outputs` and `parameters`.
+        """
+        call = self._call(options, binary_data)
+        session = self._blocking_session()
+        return run_blocking(requests.request(session, batch, call, Deadline(call.timeout)))
+
+    def request_http(self, batch: Any, binary_data: bool = True) -> Outputs:
+        """`request`, on a client that must be using HTTP."""
+        self._require("http")
+        return self.request(batch, binary_data)
+
+    def request_grpc(self, batch: Any, binary_data: bool = True) -> Outputs:
+        """`request`, on a client that must be using gRPC."""
+        self._require("grpc")
+        return self.request(batch, binary_data)
+
+    def submit(
+        self, batch: Any, callback: Callback | None = None, **options: Unpack[CallOptions]
+    ) -> Future[Outputs]:
+        """Start a request and return at once. The batch is copied, so it can be reused.
+
+        Args:
+            batch: As for `request`.
+            callback: Called exactly once, as `callback(result, error)`, before the future resolves.
+                After `cancel()` the error is a `concurrent.futures.CancelledError`.
+            **options: `timeout`, which counts from now, `outputs` and `parameters`.
+        """
+        call, kept, cancellation = self._call(options), snapshot(batch), Cancellation()
+        self._blocking_session().check_open()
+        deadline = Deadline(call.timeout, cancellation)
+
+        def work() -> Outputs:
+            return run_blocking(requests.request(self._blocking_session(), kept, call, deadline))
+
+        threads = self._threads.get(os.getpid()) or self._threads.setdefault(
+            os.getpid(), ThreadPoolExecutor(_SUBMIT_THREADS, thread_name_prefix="fastnn")
+        )
+        return start_future(threads, work, cancellation, callback)
+
+    def map(
+        self, batches: Iterable[Any], concurrency: int | None = None, **options: Unpack[CallOptions]
+    ) -> Generator[Outputs, None, None]:
+        """Yield each batch's outputs in order, all from one version of the model.
+
+        Args:
+            batches: A DataLoader or any iterable. It is read at most `concurrency + 1` ahead.
+            concurrency: Requests in flight. Left out, two for each instance of the model, 4 to 32.
+            **options: `timeout`, for each batch, `outputs` and `parameters`.
+        """
+        call = self._call(options)
+        return self._drain(map_batches(self._blocking_session(), batches, call, concurrency))
+
+    def stream(self, batch: Any, **options: Unpack[CallOptions]) -> Stream[Outputs]:
+        """Send one batch to a decoupled model, and iterate over its responses.
+
+        Args:
+            batch: As for `request`.
+            **options: `timeout`, here the longest silence, `outputs` and `parameters`.
+        """
+        chunks = Chunks(self._blocking_session(), snapshot(batch), self._call(options))
+        run_blocking(chunks.start())
+        return Stream(chunks, self)
+
+    def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Generation:
+        """Iterate over a language model's text as it arrives.
+
+        Args:
+            prompt: A string, sent as it is, or chat messages for the tokenizer's chat template.
+            **options: See `GenerateOptions`. One that the model cannot take is an error.
+        """
+        source = TextSource(self._blocking_session(), prompt, options)
+        run_blocking(source.start())
+        return Generation(source, self)
+
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        concurrency: int | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> Generator[Completion, None, None]:
+        """Run several prompts at once, as `map` does, and yield their completions in order."""
+        return self._drain(complete_each(self._blocking_session(), prompts, options, concurrency))
+
+    def speak(
+        self, text: str, *, sample_rate: int | None = None, timeout: float | None = None
+    ) -> Stream[AudioChunk]:
+        """Iterate over a speech model's audio as it arrives.
+
+        Args:
+            text: What to say.
+            sample_rate: The audio's rate, for a model that has no `sample_rate` output.
+            timeout: The longest silence of the server, in place of the client's.
+        """
+        source = SpeechSource(
+            self._blocking_session(), text, sample_rate, self._call({"timeout": timeout})
+        )
+        run_blocking(source.start())
+        return Stream(source, self)
+
+    def sequence(self) -> Sequence:
+        """Begin a sequence of requests to a stateful model. Use it in a `with` block."""
+        return Sequence(self._blocking_session(), self._call)
+
+    def as_module(self) -> torch.nn.Module:
+        """The served model as a module: `model(**batch).logits`. No gradient flows through it."""
+        return ServedModule(self, self._settings.device)
+
+    def describe(self) -> ModelSpec:
+        """Read the model's description anew, and return the new `spec`."""
+        return run_blocking(
+            self._blocking_session().describe(Deadline(self._settings.timeout))
+        ).spec
+
+    @property
+    def server(self) -> Server:
+        """The server's health, models and statistics."""
+        return Server(self._blocking_session)
+
+    def close(self) -> None:
+        """Free connections, threads and shared memory. Requests still in flight fail."""
+        self._closed = True
+        _close_session(self._blocking_session())
+        if threads := self._threads.pop(os.getpid(), None):
+            threads.shutdown(wait=False)
+        if triton_client := self._triton_clients.pop(os.getpid(), None):
+            triton_client.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        self._threads: dict[int, ThreadPoolExecutor] = {}
+
+    def _adopt(self, key: Any, session: Session) -> Session:
+        weakref.finalize(self, _close_session, session)
+        return super()._adopt(key, session)
+
+    def _drain(self, results: OrderedMap[_Result]) -> Generator[_Result, None, None]:
+        try:
+            while (result := run_blocking(results.next())) is not None:
+                yield result
+        finally:
+            results.close()
+
+
+def _close_session(session: Session) -> None:
+    run_blocking(session.close())

@@ -1,0 +1,51 @@
+"""Requests in the background, as futures that can be cancelled while they run."""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Executor, Future
+
+from fastnn_client._transports.deadline import Cancellation
+from fastnn_client._values.outputs import Outputs
+
+Callback = Callable[[Outputs | None, BaseException | None], object]
+
+_log = logging.getLogger("fastnn_client")
+
+
+def start_future(
+    threads: Executor,
+    work: Callable[[], Outputs],
+    cancellation: Cancellation,
+    callback: Callback | None,
+) -> Future[Outputs]:
+    # It stays pending until the answer is in, as a future marked running refuses cancel().
+    future: Future[Outputs] = Future()
+
+    def stop_if_cancelled(done: Future[Outputs]) -> None:
+        if done.cancelled():
+            cancellation.cancel()
+            notify(callback, None, CancelledError())
+
+    def run() -> None:
+        try:
+            result = work()
+        except BaseException as error:
+            if future.set_running_or_notify_cancel():
+                notify(callback, None, error)
+                future.set_exception(error)
+        else:
+            if future.set_running_or_notify_cancel():
+                notify(callback, result, None)  # first, so that it has run when result() returns
+                future.set_result(result)
+
+    future.add_done_callback(stop_if_cancelled)
+    threads.submit(run)
+    return future
+
+
+def notify(callback: Callback | None, result: Outputs | None, error: BaseException | None) -> None:
+    if callback is not None:
+        try:
+            callback(result, error)
+        except BaseException:  # even sys.exit() must not leave the future unresolved
+            _log.exception("the callback of submit() raised")

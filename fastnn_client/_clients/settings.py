@@ -1,0 +1,35 @@
+"""A client's arguments, checked. They are all that a pickled client holds."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from fastnn_client._rules.arguments import Headers
+from fastnn_client._values.endpoint import Endpoint
+
+
+@dataclass(frozen=True)
+class Settings:
+    endpoints: tuple[Endpoint, ...]
+    model_name: str
+    model_version: str
+    verbose: bool
+    timeout: float
+    retries: int | None
+    headers: Headers = field(repr=False)
+    input_names: Mapping[str, str]
+    output_names: Mapping[str, str]
+    device: torch.device | None
+    shared_memory: bool
+
+    def request_log(self) -> logging.Logger:
+        """Where each request is logged. `verbose` has its own, so other clients stay quiet."""
+        if not self.verbose:
+            return logging.getLogger("fastnn_client")
+        log = logging.getLogger("fastnn_client.verbose")
+        log.setLevel(logging.DEBUG)
+        if not log.hasHandlers():
+            log.addHandler(logging.StreamHandler())
+        return log
