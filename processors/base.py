@@ -32,6 +32,9 @@ class Described(Protocol):
     @property
     def spec(self) -> ModelSpec: ...
 
+    @property
+    def input_names(self) -> Mapping[str, str]: ...
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -106,7 +109,7 @@ class Processor(Generic[ResultT]):
 
         `from_client`, `predict` and `evaluate` call it themselves.
         """
-        ours = {theirs: name for name, theirs in (getattr(client, "input_names", 0) or {}).items()}
+        ours = {theirs: name for name, theirs in client.input_names.items()}
         fitted = copy.copy(self)
         fitted._shapes = {ours.get(i.name, i.name): i.shape[1:] for i in client.spec.inputs}
         return fitted

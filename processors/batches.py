@@ -81,7 +81,7 @@ def stack(
     for number, array in enumerate(arrays):
         spans = zip(array.shape, sizes, strict=True)
         place = [slice(size - n, size) if left else slice(n) for n, size in spans]
-        joined[(number, *place)] = array  # type: ignore[arg-type]
+        joined[(slice(number, number + 1), *place)] = array
     return torch.from_numpy(joined) if dtype.kind in "biuf" else joined
 
 

@@ -37,7 +37,8 @@ def iterate(examples: Any) -> Iterator[Any]:
     """Go through the examples. A map-style dataset ends at its length, not at an IndexError."""
     if is_indexable(examples) and not isinstance(examples, Iterable):
         return (examples[index] for index in range(len(examples)))
-    return iter(examples)
+    iterator: Iterator[Any] = iter(examples)
+    return iterator
 
 
 def count(examples: Any) -> int | None:

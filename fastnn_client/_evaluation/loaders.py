@@ -18,7 +18,7 @@ from fastnn_client.processors.examples import LABEL_KEYS
 
 def only_output(client: FastNNClient) -> str:
     """The name of the model's one output."""
-    ours = {theirs: name for name, theirs in (client.output_names or {}).items()}
+    ours = {theirs: name for name, theirs in client.output_names.items()}
     names = [ours.get(output.name, output.name) for output in client.spec.outputs]
     if len(names) != 1:
         raise InputError(f"the model gives {', '.join(names)}: choose one with output=...")

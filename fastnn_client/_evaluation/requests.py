@@ -1,5 +1,6 @@
 """One `client.map` for a whole run, with its measurements."""
 
+import re
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeVar
@@ -57,7 +58,9 @@ class Requests:
         except FastNNError as error:
             if not waiting:
                 raise
-            raise type(error)(f"{describe(waiting[0])}: {error}") from error
+            # The number that `map` gives the batch would mean nothing to the caller.
+            reason = re.sub(r"^batch \d+: ", "", str(error))
+            raise type(error)(f"{describe(waiting[0])}: {reason}") from error
         finally:
             replies.close()
         if unreadable:

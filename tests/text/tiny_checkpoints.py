@@ -7,9 +7,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 
-WORDS = (
-    ["the", "a", "of", "in", "river", "city", "paris", "london", "anna", "bob", "works", "lives", "flows", "good", "bad", "film", "who", "what"]
-)
+WORDS = ["the", "a", "of", "in", "river", "city", "paris", "london", "anna", "bob", "works"]
+WORDS += ["lives", "flows", "good", "bad", "film", "who", "what"]
 SENTIMENTS = ["Negative", "Neutral", "Positive"]
 TAGS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
 MAX_LENGTH = 64
