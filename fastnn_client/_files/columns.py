@@ -14,6 +14,7 @@ _ID = "id idx uid guid qid example_id question_id pair_id image_id"
 _TEXT = "text sentence review tweet comment content document utterance message body input"
 _LABEL = "label labels gold_label class category sentiment target intent topic score"
 _IMAGE = "image img image_path file_name filename file_path path file"
+_SECOND_TEXT = "text_pair sentence2 sentence_b text2 text_b question2 hypothesis"
 _PAIRS = (
     ("text", "text_pair"),
     ("sentence1", "sentence2"),
@@ -124,7 +125,12 @@ def _find_columns(
         for name in usual.split():
             if role not in found and (place := free(name)) is not None:
                 found[role] = place
-    if missing := [role for role in required_roles(task, labels) if role not in found]:
+    required = required_roles(task, labels)
+    if "text_pair" in TASK_ROLES[task] and ("text_pair" in required or "text" not in dict(chosen)):
+        for name in _SECOND_TEXT.split():
+            if "text_pair" not in found and (place := free(name)) is not None:
+                found["text_pair"] = place
+    if missing := [role for role in required if role not in found]:
         flags = " and ".join(map(column_flag, missing))
         raise InputError(f"found no {' or '.join(missing)} column, so name it with {flags}")
     if labels is False:

@@ -3,7 +3,7 @@
 import re
 
 from fastnn_client._files.conll import looks_like_conll
-from fastnn_client._files.lines import Line, first_characters, sample_lines
+from fastnn_client._files.lines import Line, filled, first_characters, sample_lines
 from fastnn_client._files.options import ReadOptions
 from fastnn_client._files.table_layout import best_cut
 from fastnn_client._values.errors import InputError
@@ -25,6 +25,7 @@ _SUFFIXES = {
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     **dict.fromkeys(IMAGE_SUFFIXES, "images"),
 }
+_THOUSANDS = re.compile(r"\s\W?\d{1,3},\d{3}\b")
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:|\[\s*"[^\n]*"\s*(,\s*\n|\]\s*\Z)')
 
 
@@ -68,4 +69,5 @@ def _looks_like_table(sample: list[Line], options: ReadOptions) -> bool:
         return cut.regular >= 0.6
     # Prose has commas too, so regular rows are not enough without a column of labels.
     typed = any(column.numeric or column.categorical for column in cut.columns)
-    return cut.regular >= 0.9 and len(cut.rows) > 1 and typed
+    thousands = cut.separator == "," and all(_THOUSANDS.search(text) for _, text in filled(sample))
+    return cut.regular >= 0.9 and len(cut.rows) > 1 and typed and not thousands

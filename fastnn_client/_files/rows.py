@@ -19,7 +19,7 @@ NO_SEPARATOR = "\r"  # for a table of one column, as no line holds it
 
 _QUOTED = r'"([^"]*(?:""[^"]*)*)"'
 # Quotes around text whose own quotes were left as they are, or escaped with a backslash.
-_WRAPPED = r'"([^"]*[\s\\(]"(?s:.*?))(?<!\\)"'
+_WRAPPED = r'"((?:[^"]*[\s\\(]"[^"]*")+[^"]*)"'
 _NO_LONE_QUOTE = re.compile(r'[^"]*(?:""[^"]*)*')
 
 
@@ -68,6 +68,8 @@ class RowReader:
         may_wrap = self._separator != "\t" and "\n" not in text
         while start <= len(text):
             opening = self._opening.match(text, start)
+            is_open = opening and not _has_lone_quote(text, opening.end())
+            may_wrap = may_wrap and not is_open
             if opening and (match := self._quoted.match(text, start)):
                 cell, end = match[1].replace('""', '"'), match.end()
             elif opening and may_wrap and (match := self._wrapped.match(text, start)):
@@ -78,7 +80,7 @@ class RowReader:
                 cell = text[start:end]
                 may_wrap = may_wrap and not opening  # else a long line takes quadratic time
                 if quotes is _Quotes.CLOSED:
-                    if opening and not _has_lone_quote(text, opening.end()):
+                    if is_open:
                         quotes = _Quotes.OPEN
                     elif "\n" in cell:
                         quotes = _Quotes.BROKEN

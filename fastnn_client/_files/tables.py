@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from functools import partial
 
-from fastnn_client._files.column_kinds import fits
+from fastnn_client._files.column_kinds import is_number
+from fastnn_client._files.columns import fold
 from fastnn_client._files.examples import Example, build_example
 from fastnn_client._files.lines import read_lines, sample_lines
 from fastnn_client._files.options import ReadOptions
@@ -33,8 +34,16 @@ def read_table(options: ReadOptions) -> Iterator[Example]:
 def _is_row(layout: Layout, cells: list[str]) -> bool:
     if layout.separator == "\t":  # prose has commas, but hardly ever a tab
         return len(cells) == len(layout.columns)
-    typed = any(column.numeric or column.categorical for column in layout.columns)
-    return typed and fits(layout.columns, cells)
+    if len(cells) != len(layout.columns):
+        return False
+    signs = [
+        is_number(cells[place]) if column.numeric else fold(cells[place]) in column.counts
+        for place, column in enumerate(layout.columns)
+        if column.numeric
+        or place == layout.roles.get("label")
+        or (column.categorical and place not in layout.roles.values())
+    ]
+    return bool(signs) and all(signs)
 
 
 def _misfit(cells: list[str], number: int, layout: Layout) -> str:

@@ -1,0 +1,152 @@
+import io
+import json
+import random
+
+import pyarrow.parquet
+import pytest
+
+from fastnn_client import InputError, read_examples
+from fastnn_client._values import limits
+from fastnn_client._values.tasks import TASKS
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.conll", "a.txt"])
+def test_a_line_past_the_limit(read, name):
+    with pytest.raises(InputError, match=r":2: the line is longer than the limit"):
+        read(b"\n" + b"x" * (limits.LINE_BYTES + 1), name, "token-classification")
+
+
+def test_the_limit_counts_bytes_and_bounds_sentences_and_documents(read, monkeypatch):
+    monkeypatch.setattr(limits, "LINE_BYTES", 100)
+    assert len(read("é" * 50, "a.txt")) == 1
+    with pytest.raises(InputError, match="the line is longer"):
+        read("é" * 51, "a.txt")
+    with pytest.raises(InputError, match=":1: the sentence is longer"):
+        read("a O\n" * 50, "a.conll", "token-classification")
+    document = json.dumps([{"text": "a"}] * 50)
+    assert len(read(document, "a.json")) == 50
+    monkeypatch.setattr("fastnn_client._files.json_files.JSON_FILE_BYTES", 100)
+    with pytest.raises(InputError, match="limit of 100 bytes for one JSON document"):
+        read(document, "a.json")
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_nesting(read, name):
+    def nested(depth):
+        return '{"text": "a", "more": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
+
+    assert read(nested(limits.NESTING_DEPTH), name) == [{"text": "a"}]
+    for depth in (limits.NESTING_DEPTH + 1, 1_000_000):
+        with pytest.raises(InputError, match="nested deeper than the limit of 64"):
+            read(nested(depth), name)
+
+
+def parquet_bytes():
+    out = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["a", "é"], "label": [0, 1]}), out)
+    return out.getvalue()
+
+
+QUESTION = {"id": "a", "question": "Q", "answers": [{"text": "C"}]}
+DOCUMENTS = [
+    ("question-answering", {"data": [{"paragraphs": [{"context": "C", "qas": [QUESTION]}]}]}),
+    ("question-answering", {"question": "Q", "context": "C", "answers": {"text": ["C"]}}),
+    ("token-classification", {"id": 1, "tokens": ["a", "b"], "tags": ["O", 1]}),
+    ("text-classification", [{"text": "a", "text_pair": "b", "label": ["x", 2]}]),
+    ("embedding", {"sentence1": "a", "sentence2": "b", "score": 1.5}),
+    (
+        "object-detection",
+        {"image": "a.png", "boxes": [[0, 0, 1, 1]], "labels": ["cat"], "area": [1]},
+    ),
+    (
+        "object-detection",
+        {
+            "images": [{"id": 1, "file_name": "a.png", "width": 2, "height": 2}],
+            "categories": [{"id": 1, "name": "cat"}],
+            "annotations": [{"image_id": 1, "category_id": 1, "bbox": [0, 0, 1, 1], "iscrowd": 0}],
+        },
+    ),
+]
+FILES = [
+    ("text-classification", "csv", 'id,text,label\n1,"a, ""b""\nc",pos\n2,é,neg\n'.encode()),
+    ("embedding", "tsv", "a b\tc d\t1,5\ne f\tg h\t2\n".encode("utf-16")),
+    ("question-answering", "csv", b"question;context;answers\nQ;C;{'text': ['C']}\n"),
+    ("token-classification", "conll", b"# a\nword tag\n1 A B-X\n2 b O\n\n1 c O\n"),
+    ("image-classification", "csv", b"a.png,cat\na.png,dog\n"),
+    ("text-classification", "parquet", parquet_bytes()),
+    *((task, "json", json.dumps(document).encode()) for task, document in DOCUMENTS),
+]
+PIECES = [
+    *(bytes([c]) for c in b'",;\t\n\r\0 #[]{}\\\xff\xe9'),
+    b"\xef\xbb\xbf",
+    b"sep=",
+    b"9" * 5000,
+]
+VALUES = [
+    None,
+    True,
+    -1,
+    1e999,
+    10**400,
+    "",
+    "\0",
+    "\ud800",
+    "²",
+    "[",
+    "x" * 5000,
+    [],
+    {},
+    [[]],
+    [None],
+]
+OPTIONS = [
+    {},
+    {},
+    {"header_row": True},
+    {"header_row": False},
+    {"separator": " "},
+    {"skip_lines": 2},
+]
+OPTIONS += [{"columns": {"label": 2}}, {"encoding": "utf-16"}]
+OPTIONS += [{"format": name} for name in ("json", "csv", "conll", "text", "parquet")]
+
+
+def mutate_bytes(data, rng):
+    for _ in range(rng.randint(1, 4)):
+        start = rng.randrange(len(data) + 1)
+        piece = rng.choice([b"", rng.choice(PIECES), rng.randbytes(2)])
+        data = data[:start] + piece + data[start + rng.choice([0, 0, 1, 2, 8, 999]) :]
+    return data
+
+
+def mutate_value(value, rng):
+    if not isinstance(value, dict | list) or rng.random() < 0.15:
+        return rng.choice(VALUES)
+    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    changed = value.copy()
+    changed[key] = mutate_value(value[key], rng)
+    return changed
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_only_our_own_errors_come_out(tmp_path, seed):
+    rng, outcomes = random.Random(seed), []
+    (tmp_path / "a.png").touch()
+    for _ in range(1000):
+        if rng.random() < 0.6:
+            task, suffix, data = rng.choice(FILES)
+            data, options = mutate_bytes(data, rng), rng.choice(OPTIONS)
+        else:
+            task, document = rng.choice(DOCUMENTS)
+            suffix, data, options = "json", json.dumps(mutate_value(document, rng)).encode(), {}
+        path = tmp_path / f"data.{rng.choice([suffix, suffix, 'txt'])}"
+        path.write_bytes(data)
+        task = task if rng.random() < 0.9 else rng.choice(TASKS)
+        try:
+            list(read_examples(path, task, labels=rng.choice([True, False, None]), **options))
+            outcomes.append("read")
+        except InputError as error:
+            assert str(path) in str(error)
+            outcomes.append("refused")
+    # Both must be common, or the mutations would not be reaching the readers.
+    assert min(outcomes.count("read"), outcomes.count("refused")) > 100

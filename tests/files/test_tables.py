@@ -1,0 +1,200 @@
+import csv
+import io
+import tracemalloc
+import unicodedata
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from fastnn_client import InputError, read_examples
+
+ROWS = [
+    ("A fine, warm film", "pos"),
+    ('The café scene was "dull"', "neg"),
+    ("It’s Zoë’s best; go", "pos"),
+    ("Two lines\nin one cell", "neg"),
+    ("Not worth it", "neg"),
+]
+CLEAN = [{"text": text, "label": label} for text, label in ROWS]
+
+
+def table(rows=ROWS, header=("text", "label"), **dialect):
+    out = io.StringIO()
+    csv.writer(out, **{"lineterminator": "\n", **dialect}).writerows([header] * bool(header) + rows)
+    return out.getvalue()
+
+
+SAME = {
+    "clean": table(),
+    "semicolons": table(delimiter=";"),
+    "tabs": table(delimiter="\t"),
+    "pipes": table(delimiter="|"),
+    "all quoted": table(quoting=csv.QUOTE_ALL),
+    "bom": table().encode("utf-8-sig"),
+    "crlf": table().replace("\n", "\r\n"),
+    "cr": table().replace("\n", "\r"),
+    "utf-16": table(delimiter="\t").encode("utf-16"),
+    "utf-16 without a mark": table().encode("utf-16-le"),
+    "utf-16 big-endian": table().encode("utf-16-be"),
+    "utf-32": table().encode("utf-32"),
+    "windows-1252": table().encode("cp1252"),
+    "decomposed accents": unicodedata.normalize("NFD", table()),
+    "title": "Reviews of 2024\n" + table(),
+    "padded title": "Reviews,\n,\n" + table(),
+    "export details": "Exported,2024-01-01\nBy,a script\n\n" + table(),
+    "sep line": "sep=;\n" + table(delimiter=";"),
+    "empty rows": table([ROWS[0], (), ("", ""), ("  ",), *ROWS[1:], ()]),
+    "header case": table(header=(" Text", "LABEL ")),
+    "other usual names": table(header=("Sentence", "Sentiment")),
+    "column order": table([row[::-1] for row in ROWS], ("label", "text")),
+    "pandas index": table([(i, *row) for i, row in enumerate(ROWS)], ("", "text", "label")),
+    "trailing separator": table([(*row, "") for row in ROWS], ("text", "label", "")),
+    "padded labels": table([(text, f" {label} ") for text, label in ROWS]),
+    "joined files": table(ROWS[:2]) + "\ufeff" + table(ROWS[2:]),
+    "code fence": f"```csv\n{table()}```\n",
+    "no header": table(header=()),
+    "no header, label first": table([row[::-1] for row in ROWS], header=()),
+    "no header, but a title": "Reviews,\n,\n" + table(header=()),
+}
+
+
+@pytest.mark.parametrize("name", ["data.csv", "DATA.TSV", "data.txt"])
+@pytest.mark.parametrize("form", SAME)
+def test_untidy_tables_read_as_the_clean_one(read, form, name):
+    assert read(SAME[form], name, labels=True) == CLEAN
+
+
+@pytest.mark.parametrize("separator", [",", "\t"])
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"never closed', "plain", "plain too", "last"],
+        ['"opens here', "in between", 'closes here"', "last"],
+        ['"opens here', 'has "both" inside', '"opens again', "last"],
+        ['"Go" she said', 'a 5" disk', '"Hi" and "bye"', 'ends"'],
+    ],
+)
+def test_stray_quotes_swallow_no_row(read, separator, texts):
+    rows = [
+        *zip(texts, ["pos", "neg", "pos", "neg"], strict=True),
+        *[("ok", "pos"), ("no", "neg")] * 2,
+    ]
+    content = "".join(f"{text}{separator}{label}\n" for text, label in [("text", "label"), *rows])
+    assert read(content) == [{"text": text, "label": label} for text, label in rows]
+
+
+@pytest.mark.parametrize("cell", ['"He said "hi", twice"', r'"He said \"hi\", twice"'])
+def test_quotes_that_were_not_doubled(read, cell):
+    assert read(f"text,label\n{cell},pos\n") == [{"text": 'He said "hi", twice', "label": "pos"}]
+
+
+cells = st.text('ab ,;"\n\té', min_size=1, max_size=12).map(lambda text: f"x {text} y")
+
+
+@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.lists(st.tuples(cells, cells, st.sampled_from("01")), min_size=1), st.sampled_from(",;\t")
+)
+def test_whatever_the_csv_module_writes_comes_back(read, rows, separator):
+    content = table(rows, ("sentence1", "sentence2", "label"), delimiter=separator)
+    assert [tuple(example.values()) for example in read(content)] == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("text,label\nok,pos\nbad, very bad,neg\n", r"csv:3: the row has 3 cell.*double quotes"),
+        ("text,label\nok,pos\n\nno label\nok,neg\n", r"csv:4: the row has 1 cell"),
+        ('text,label\n"a\nb",pos\n,neg\n', r"csv:4: the text is empty"),
+        ("text,label\nok,pos\nfine,\n", r"csv:3: the label is empty"),
+        ("words,stars\nok then,1\n", r"--text-column and --label-column.*'words', 'stars'"),
+        ("text,Text,label\na,b,c\n", r"2 columns are called 'text'"),
+        ("a b,1\nc d,0\ntext,label\ne f,1\ng h,0\n", r"csv:1: this looks like data"),
+        ("short\na b,1\nc d,0\n", r"csv:1: .*--skip-lines"),
+        ("text,label\n", r"holds no examples"),
+        ("", r"holds no examples"),
+        ("text,label\nПлохой фильм,neg\n".encode("cp1251"), r"csv:2: .*--encoding"),
+        ("text,label\nun café,neg\n".encode("mac_roman"), r"csv:2: .*--encoding"),
+        ("text,label\né,a\n".encode() + b"\xe9,b\n", r"csv:3: the encodings are mixed"),
+        (b"PK\x03\x04\x14\x00", r"save it as CSV"),
+    ],
+)
+def test_what_cannot_be_read_is_named(read, content, message):
+    with pytest.raises(InputError, match=message):
+        read(content, labels=True)
+
+
+def test_options_settle_what_content_cannot(read):
+    content = "made today\nwords:stars\nПлохо:1\n".encode("cp1251")
+    options = {"encoding": "cp1251", "separator": ":", "skip_lines": 1, "label_map": {"1": "bad"}}
+    columns = {"text": "WORDS", "label": 2}
+    assert read(content, columns=columns, **options) == [{"text": "Плохо", "label": "bad"}]
+    with pytest.raises(InputError, match="no column is called 'wrods'.*'words', 'stars'"):
+        read(content, columns={"text": "wrods"}, **options)
+
+
+def test_a_first_row_that_may_be_a_header_is_not_guessed_at(read):
+    content, columns = "first,second\nsome words,good\nmore words,bad\n", {"text": 1, "label": 2}
+    with pytest.raises(InputError, match="--header-row or --no-header-row"):
+        read(content, columns=columns)
+    assert len(read(content, columns=columns, header_row=True)) == 2
+    assert len(read(content, columns=columns, header_row=False)) == 3
+
+
+def test_half_of_a_pair_is_not_left_out(read):
+    assert read("text,sentence2\na b,c d\n") == [{"text": "a b", "text_pair": "c d"}]
+
+
+def test_one_column_keeps_its_commas(read):
+    assert read('text\nWell, fine\n"Yes, really"\n') == [
+        {"text": "Well, fine"},
+        {"text": "Yes, really"},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("cell", "score"), [("4,75", 4.75), ("1e0", 1), ("４", 4), ("0,125", 0.125)]
+)
+def test_scores(read, cell, score):
+    (example,) = read(f"sentence1;sentence2;score\na;b;{cell}\n", task="embedding")
+    assert example == {"text": "a", "text_pair": "b", "label": score}
+
+
+@pytest.mark.parametrize("cell", ["1,234", "NaN", "n/a", "1_0"])
+def test_doubtful_scores(read, cell):
+    with pytest.raises(InputError, match=f"csv:2: .*{cell}"):
+        read(f"sentence1;sentence2;score\na;b;{cell}\n", task="embedding")
+
+
+@pytest.mark.parametrize("tokens", ["\"['Bob', 'ran']\"", "['Bob' 'ran']", "Bob ran"])
+def test_lists_in_cells(read, tokens):
+    found = read(f"tokens,tags\n{tokens},B-PER O\n", task="token-classification")
+    assert found == [{"tokens": ["Bob", "ran"], "tags": ["B-PER", "O"]}]
+
+
+def test_questions_in_a_table(read):
+    rows = [("Q", "C", cell) for cell in ("C", "", '["a", "b"]', "{'text': ['a']}", "[sic]")]
+    found = read(table(rows, ("question", "context", "answers")), task="question-answering")
+    assert [example["answers"] for example in found] == [["C"], [], ["a", "b"], ["a"], ["[sic]"]]
+
+
+def test_reading_is_lazy_and_repeatable(tmp_path):
+    path = tmp_path / "big.csv"
+    path.write_text(table([("word " * 200, "pos")] * 10_000))
+    examples = read_examples(path, "text-classification")
+    tracemalloc.start()
+    counts = [sum(1 for _ in examples) for _ in range(2)]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert counts == [10_000, 10_000]
+    assert peak < path.stat().st_size / 2
+
+
+def test_stsb_needs_no_options(shared_data):
+    path = shared_data / "stsb/stsb-en-dev.csv"
+    with path.open(encoding="utf-8", newline="") as file:
+        rows = csv.reader(unicodedata.normalize("NFC", line) for line in file)
+        expected = [(a.strip(), b.strip(), float(score)) for a, b, score in rows]
+    found = read_examples(path, "embedding", labels=True)
+    assert [(e["text"], e["text_pair"], e["label"]) for e in found] == expected

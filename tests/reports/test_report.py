@@ -1,0 +1,122 @@
+import json
+import math
+from dataclasses import replace
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+
+from fastnn_client import InputError, Report
+from fastnn_client._reports.report import ConfusionMatrix, Mistake
+
+# Written by the first release. It is never regenerated: every later one must read it.
+FORMAT_1 = Path(__file__).with_name("report-format-1.json")
+
+
+@pytest.fixture
+def report():
+    return Report.load(FORMAT_1)
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.texts += [data.strip()] * bool(data.strip())
+
+
+def test_format_1_loads_and_is_what_we_write(report, tmp_path):
+    assert report.confusion.counts == ((1, 1), (0, 2))
+    assert report.worst_errors[0].input == "Café"
+    assert (report.latency.p90_ms, report.throughput) == (30, 8)
+    report.save(tmp_path / "r.json")
+    assert json.loads((tmp_path / "r.json").read_bytes()) == json.loads(FORMAT_1.read_bytes())
+
+
+def test_nan_and_half_characters_stay_strict_json(tmp_path):
+    Report(metrics={"a": math.nan}, examples=1, seconds=0, model_name="\udcff").save(tmp_path / "r")
+    assert json.loads((tmp_path / "r").read_text("utf-8"))["metrics"] == {"a": None}
+    loaded = Report.load(tmp_path / "r")
+    assert math.isnan(loaded.metrics["a"])
+    assert loaded.model_name == "\udcff"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"format_version": 1', '"format_version": 2', "format version 2.*upgrade"),
+        ('"format_version": 1,', "", "not a report"),
+        ('"examples": 4,\n', '"examples": "4",', "damaged: examples"),
+        ('"seconds": 0.5,', "", "damaged.*seconds"),
+        ("8.0\n}", "", "not a report saved as JSON"),
+    ],
+)
+def test_what_cannot_be_loaded(tmp_path, old, new, message):
+    (tmp_path / "r.json").write_text(FORMAT_1.read_text("utf-8").replace(old, new), "utf-8")
+    with pytest.raises(InputError, match=message):
+        Report.load(tmp_path / "r.json")
+
+
+def test_a_failed_save_keeps_the_old_report(report, tmp_path, monkeypatch):
+    def fill_the_disk(path, data):
+        path.touch()
+        raise OSError("No space left on device")
+
+    (tmp_path / "r.json").write_text("old")
+    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        report.save(tmp_path / "r.json")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_table(report):
+    lines = [" ".join(line.split()) for line in str(report).splitlines()]
+    assert lines[0] == "sentiment, version 2, text-classification, over gRPC"
+    assert {"f1 73.50", "cut to fit the model 1", "latency p50 12 ms"} <= set(lines)
+    assert "\x1b" not in str(replace(report, model_name="\x1b[2J"))
+    almost = replace(report.comparison, equal_predictions=99.9999)
+    assert "99.99%" in str(replace(report, comparison=almost))
+
+
+def test_page_shows_everything_and_loads_nothing(report, tmp_path):
+    report.save(tmp_path / "r.html")
+    html = (tmp_path / "r.html").read_text("utf-8")
+    page = Page(html)
+    assert {"73.50", "Confusion matrix", "Café", "a.csv:3"} <= set(page.texts)
+    heights = [found["style"] for _, found in page.tags if found.get("class") == "bar"]
+    assert heights == ["height: 100.0%", "height: 50.0%"]
+    assert not any({"src", "href"} & found.keys() or tag == "script" for tag, found in page.tags)
+    assert "url(" not in html
+
+
+def test_text_stays_text(report):
+    def filled_with(text):
+        return replace(
+            report,
+            metrics={text: text},
+            model_name=text,
+            task=text,
+            confusion=ConfusionMatrix(labels=(text,), counts=((1,),)),
+            worst_errors=(Mistake(source="a", input=text, expected=text, predicted=text),),
+        )
+
+    markup = '"><script>alert(1)</script><img src=x>{{ 7 * 7 }}&amp;'
+    plain, marked = (Page(filled_with(text).to_html()) for text in ("WORD", markup))
+    assert [(tag, list(found)) for tag, found in marked.tags] == [
+        (tag, list(found)) for tag, found in plain.tags
+    ]
+    assert marked.texts == [text.replace("WORD", markup) for text in plain.texts]
+
+
+def test_a_matrix_that_does_not_fit_becomes_a_list(report):
+    counts = tuple(tuple(77 * ((a, b) == (3, 4)) for b in range(30)) for a in range(30))
+    confusion = ConfusionMatrix(labels=tuple(f"c{i}" for i in range(30)), counts=counts)
+    texts = Page(replace(report, confusion=confusion).to_html()).texts
+    assert "Confusion matrix" not in texts
+    assert texts[texts.index("Times") + 1 :][:3] == ["c3", "c4", "77"]
