@@ -94,7 +94,7 @@ def _without_timm(config: dict[str, Any]) -> dict[str, Any]:
     dilated = config.get("dilation") or inner.get("output_stride") not in (None, 32)
     if config.get("model_type") != "detr" or not uses_timm or not depths or dilated:
         return {}
-    backbone = transformers.ResNetConfig(depths=depths, out_indices=[1, 2, 3, 4])
+    backbone = transformers.AutoConfig.for_model("resnet", depths=depths, out_indices=[1, 2, 3, 4])
     settings = {key: value for key, value in config.items() if "backbone" not in key}
     return {
         "config": transformers.DetrConfig(**settings, backbone_config=backbone),
@@ -109,7 +109,11 @@ def _without_load_report() -> Iterator[None]:
 
     level = logging.get_verbosity()
     logging.set_verbosity_error()
+    # Downloads keep their progress bars; mapping weights takes a moment and needs none.
+    set_hook = getattr(logging, "set_tqdm_hook", lambda hook: None)
+    hook = set_hook(lambda bar, args, options: bar(*args, **{**options, "disable": True}))
     try:
         yield
     finally:
+        set_hook(hook)
         logging.set_verbosity(level)

@@ -59,14 +59,14 @@ def _convert(
     sizes: shapes.Sizes,
     batched: bool,
 ) -> tuple[list[Port], list[Port]]:
+    further = [shapes.mirrored(example), *shapes.lengthened(example, sizes)]
     if batched:
         sizes = sizes | {(name, 0): 3 for name in example}
     other = shapes.padded(shapes.resized(example, sizes))
     batches = [example, other]
     if batched:
         batches.append(shapes.with_rows(example, 1))
-    if shapes.runs(module, mirrored := shapes.mirrored(example)):
-        batches.append(mirrored)
+    batches += [batch for batch in further if shapes.runs(module, batch)]
     expected = [module.run(batch) for batch in batches]
     failures = []
     for write in target.writers:

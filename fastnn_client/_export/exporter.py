@@ -14,7 +14,7 @@ import torch
 from fastnn_client._export.checkpoints import load_model
 from fastnn_client._export.conversion import convert
 from fastnn_client._export.examples import OUTPUTS, example_for
-from fastnn_client._export.formats import FORMATS
+from fastnn_client._export.formats import FORMATS, quietly
 from fastnn_client._export.origin import Origin, check_task, find_origin, task_of_class
 from fastnn_client._export.publishing import describe, next_version, publish
 from fastnn_client._export.signature import Flattened
@@ -93,7 +93,11 @@ def export_model(
 
     announce(f"Exporting {checkpoint or name} as {FORMATS[format].file} and checking it")
     if not isinstance(model, torch.nn.Module):
-        model = load_model(model, task, trust_remote_code)
+        loaded: Any = load_model(model, task, trust_remote_code)
+        if format == "onnx":  # the fused kernel is spelt out with extra steps, which only cost time
+            with quietly():
+                loaded.set_attn_implementation("eager")
+        model = loaded
     with _for_inference(model) as module, tempfile.TemporaryDirectory() as temporary:
         if task and _is_transformers(module):
             output_names = output_names or OUTPUTS[task]

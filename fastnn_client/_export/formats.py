@@ -2,11 +2,13 @@
 
 import io
 import logging
+import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -48,7 +50,7 @@ def _capture_onnx(module: Flattened, batch: Batch, free: Axes, path: Path) -> No
 
 
 def _trace_onnx(module: Flattened, batch: Batch, free: Axes, path: Path) -> None:
-    """The older exporter, for what graph capture refuses, such as a TorchScript module."""
+    """The older exporter goes first: it takes 6 s for DETR, where graph capture takes minutes."""
     axes = {name: {a: f"{name}_{a}" for owner, a in free if owner == name} for name in batch}
     for name, output in module.run(batch).items():
         axes[name] = {axis: f"{name}_{axis}" for axis in range(output.dim())}
@@ -79,6 +81,12 @@ def _read_onnx(path: Path) -> Runner:
 
 
 def _trace(module: Flattened, batch: Batch) -> torch.jit.ScriptModule:
+    # Remote code lives in a package named by a hash, which TorchScript cannot read back.
+    classes: set[Any] = {type(part) for part in module.modules()}
+    for cls in classes:
+        if not all(map(str.isidentifier, cls.__module__.split("."))):
+            path = re.sub(r"\W", "_", cls.__module__)
+            cls._jit_override_qualname = f"__torch__._{path}.{cls.__name__}"
     inputs = tuple(tensor.clone() for tensor in batch.values())
     traced: torch.jit.ScriptModule = torch.jit.trace(module, inputs, check_trace=False)
     return traced
@@ -95,7 +103,7 @@ def _read_torchscript(path: Path) -> Runner:
 
 
 FORMATS = {
-    "onnx": Format("onnxruntime", "model.onnx", (_capture_onnx, _trace_onnx), _read_onnx),
+    "onnx": Format("onnxruntime", "model.onnx", (_trace_onnx, _capture_onnx), _read_onnx),
     "torchscript": Format("pytorch", "model.pt", (_trace_torchscript,), _read_torchscript),
 }
 

@@ -8,6 +8,7 @@ import torch
 from fastnn_client._export.signature import Batch, Flattened
 from fastnn_client._values.errors import InputError
 
+_LONG = 300
 Sizes = dict[tuple[str, int], int]  # for each free axis of an input, another size that works
 
 
@@ -35,6 +36,14 @@ def padded(batch: Batch) -> Batch:
 def mirrored(batch: Batch) -> Batch:
     """Other values, to reach the other side of a branch that a trace would have dropped."""
     return {k: -x if x.is_floating_point() and "mask" not in k else x for k, x in batch.items()}
+
+
+def lengthened(batch: Batch, sizes: Sizes) -> list[Batch]:
+    """A long sequence, as a model may change its ways past some window. Images would be huge."""
+    names = [name for name, _ in sizes]
+    if not names or len(set(names)) < len(names) or max(sizes.values()) > _LONG:
+        return []
+    return [padded(resized(batch, dict.fromkeys(sizes, _LONG)))]
 
 
 def runs(module: Flattened, batch: Batch) -> bool:

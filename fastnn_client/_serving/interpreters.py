@@ -77,7 +77,7 @@ def _candidates() -> Iterator[str]:
     for version in sorted(VERSIONS, key=lambda version: version != _our_version()):
         name = f"python{version}"
         for folder in (*os.get_exec_path(), *pyenv.glob("*/bin"), *uv.glob("*/bin")):
-            if found := shutil.which(name, path=folder):
+            if found := shutil.which(name, path=str(folder)):
                 yield found
 
 

@@ -2,11 +2,15 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
-from stand_in import Arrays, StandIn
+
+if TYPE_CHECKING:
+    from fastnn_client._serving.runtime.stand_in import Arrays, StandIn
+else:
+    from stand_in import Arrays, StandIn
 
 
 class TritonPythonModel(StandIn):

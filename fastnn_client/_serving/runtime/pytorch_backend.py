@@ -5,10 +5,14 @@ torch is imported inside the methods, as Triton also imports this file just to r
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import triton_python_backend_utils as pb_utils
-from stand_in import Arrays, StandIn
+
+if TYPE_CHECKING:
+    from fastnn_client._serving.runtime.stand_in import Arrays, StandIn
+else:
+    from stand_in import Arrays, StandIn
 
 
 def positions(names: list[str], arguments: list[str]) -> dict[str, int]:
@@ -56,12 +60,12 @@ class TritonPythonModel(StandIn):
         import torch
 
         # Only DLPack carries BF16. Joining copies, so a model may write to its input.
-        return torch.cat([torch.from_dlpack(tensor.to_dlpack()) for tensor in tensors])
+        return torch.cat([torch.utils.dlpack.from_dlpack(tensor.to_dlpack()) for tensor in tensors])
 
     def write(self, name: str, array: Any) -> Any:
         import torch
 
         if array.dtype == torch.bfloat16:
             copy = array.clone(memory_format=torch.contiguous_format)
-            return pb_utils.Tensor.from_dlpack(name, torch.to_dlpack(copy))
+            return pb_utils.Tensor.from_dlpack(name, torch.utils.dlpack.to_dlpack(copy))
         return pb_utils.Tensor(name, array.detach().contiguous().numpy())

@@ -50,7 +50,7 @@ class StandIn(ABC):
         for index, tensors in enumerate(inputs):
             shapes = frozenset((name, *tensor.shape()[1:]) for name, tensor in tensors.items())
             groups[shapes if self._batches else index].append(index)
-        responses = {}
+        responses: dict[int, Any] = {}
         for indices in groups.values():
             responses.update(zip(indices, self._answer([inputs[i] for i in indices]), strict=True))
         return [responses[index] for index in range(len(requests))]

@@ -1,0 +1,226 @@
+from collections import namedtuple
+
+import numpy as np
+import pytest
+import torch
+from serving.reference_client import infer
+from torch import nn
+
+from fastnn_client import FastNNError, InputError, LocalTriton, export_model
+from fastnn_client._export import publishing
+from fastnn_client._export.config import parameters_of, read_config
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
+
+Scores = namedtuple("Scores", "per_token best")
+FORMATS = ["onnx", "torchscript"]
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.drop = nn.Embedding(20, 5), nn.Dropout(0.5)
+
+    def forward(self, ids, attention_mask, weight):
+        scores = self.drop(self.embed(ids)) * attention_mask[..., None] * weight[:, None, None]
+        return Scores(scores, scores.amax((1, 2)))
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(3, 4, batch_first=True)
+
+    def forward(self, batch):
+        return {"last": self.lstm(batch["steps"])[0][:, -1]}
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def tagger_batch(rows, width):
+    mask = torch.ones(rows, width, dtype=torch.int64)
+    mask[0, 2:] = 0
+    return {
+        "weight": torch.rand(rows),
+        "attention_mask": mask,
+        "ids": torch.randint(20, (rows, width)),
+    }
+
+
+def dims(folder):
+    config = read_config(folder)
+    return {port.name: list(port.dims) for port in (*config.input, *config.output)}
+
+
+def trace(model, repository, example=None, **options):
+    example = torch.rand(2, 4) if example is None else example
+    return export_model(
+        model, repository, name="m", example=example, format="torchscript", **options
+    )
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    torch.manual_seed(0)
+    root, tagger, recurrent = tmp_path_factory.mktemp("models"), Tagger(), Recurrent()
+    example = {**tagger_batch(1, 5), "labels": torch.zeros(1)}
+    for format in FORMATS:
+        export_model(tagger, root, name=format, example=example, format=format)
+    export_model(recurrent, root, example={"steps": torch.rand(2, 6, 3)})
+    export_model(
+        Function(torch.sum), root, name="total", example=torch.rand(3, 4), max_batch_size=0
+    )
+    with LocalTriton(root) as server:
+        yield root, server, tagger, recurrent
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_module_is_served_at_other_shapes_and_left_as_it_was(exported, format):
+    root, server, tagger, _ = exported
+    assert tagger.training and tagger.drop.training
+    assert dims(root / format) == {
+        "ids": [-1],
+        "attention_mask": [-1],
+        "weight": [1],
+        "per_token": [-1, 5],
+        "best": [1],
+    }
+    assert [port.name for port in read_config(root / format).input] == [
+        "ids",
+        "attention_mask",
+        "weight",
+    ]
+    assert read_config(root / format).HasField("dynamic_batching")
+    batch = tagger_batch(7, 9)
+    served = infer(server, format, {**batch, "weight": batch["weight"][:, None]})
+    with torch.no_grad():
+        expected = tagger.eval()(**batch)
+    tagger.train()
+    np.testing.assert_allclose(served["per_token"], expected.per_token, atol=1e-6)
+    np.testing.assert_allclose(served["best"], expected.best[:, None], atol=1e-6)
+
+
+def test_a_recurrent_module_that_takes_a_dict(exported):
+    _, server, _, recurrent = exported
+    batch = {"steps": torch.rand(5, 17, 3)}
+    expected = recurrent(batch)["last"].detach()
+    np.testing.assert_allclose(infer(server, "recurrent", batch)["last"], expected, atol=1e-5)
+
+
+def test_a_module_without_a_batch_axis(exported):
+    assert infer(exported[1], "total", {"x": torch.ones(5, 7)})["output"].tolist() == [35]
+
+
+def test_a_scripted_module_exports_to_onnx(tmp_path):
+    folder = export_model(
+        torch.jit.script(nn.Linear(4, 2)), tmp_path, name="m", example=torch.rand(2, 4)
+    )
+    assert dims(folder) == {"input": [4], "output": [2]}
+
+
+def test_free_axes_are_found_or_named(tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 2, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    example = torch.rand(2, 3, 8, 8)
+    assert dims(trace(model, tmp_path / "a", example)) == {"input": [3, -1, -1], "output": [2]}
+    named = trace(model, tmp_path / "b", example, free_axes={"input": [3]}, output_names=["logits"])
+    assert dims(named) == {"input": [3, 8, -1], "logits": [2]}
+    with pytest.raises(InputError, match="axis 1 of input cannot be free"):
+        trace(model, tmp_path / "c", example, free_axes={"input": [1]})
+
+
+def test_a_size_that_the_trace_fixed_is_not_offered_as_free(tmp_path, capsys):
+    model = Function(lambda x: x / int(x.shape[1]))
+    assert dims(trace(model, tmp_path / "a")) == {"x": [4], "output": [4]}
+    assert "only the example's" in capsys.readouterr().err
+    with pytest.raises(FastNNError, match=r"shape \[3, 9\], its output differs"):
+        trace(model, tmp_path / "b", free_axes={"x": [1]})
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_branch_on_long_inputs_is_refused(tmp_path, format):
+    model = Function(lambda x: x * 2 if x.shape[1] > 128 else x * 3)
+    with pytest.raises(FastNNError, match=r"shape \[2, 300\]"):
+        export_model(model, tmp_path, example=torch.rand(2, 4), format=format, free_axes={"x": [1]})
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_branch_that_the_export_lost_is_refused(tmp_path, format):
+    model = Function(lambda x: x * 2 if x[0, 0] > 0 else x * 3)
+    with pytest.raises(FastNNError, match="could not be exported"):
+        export_model(model, tmp_path, example=torch.rand(2, 4), format=format)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("function", [lambda x: x - x.mean(0), torch.sum, torch.t, torch.rand_like])
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_module_that_mixes_rows_is_not_batched(tmp_path, function, rows):
+    with pytest.raises(InputError, match="max_batch_size=0"):
+        trace(Function(function), tmp_path, torch.rand(rows, 4))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"example": None}, "pass example="),
+        ({"example": torch.rand(2, 5)}, "fails on the example batch"),
+        ({"example": "text"}, "is a str, not a tensor"),
+        ({"name": "../out"}, "cannot name a model"),
+        ({"format": "tensorrt"}, "onnx or torchscript"),
+        ({"task": "sentiment"}, "text-classification"),
+        ({"output_names": ["a", "b"]}, "cannot name"),
+        ({"output_names": ["a__1"]}, "as a position"),
+        ({"free_axes": {"x": [1]}}, r"input \[2, 4\]"),
+        ({"version": 0}, "from 1 up"),
+    ],
+)
+def test_a_wrong_argument_is_named(tmp_path, options, message):
+    options = {"example": torch.rand(2, 4), "format": "torchscript", **options}
+    with pytest.raises(InputError, match=message):
+        export_model(nn.Linear(4, 2), tmp_path, **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_versions_add_up_and_are_never_overwritten(tmp_path):
+    folder = trace(nn.Linear(4, 2), tmp_path)
+    config, first = folder / "config.pbtxt", (folder / "1/model.pt").read_bytes()
+    config.write_text(edited := config.read_text() + "# mine\ninstance_group { count: 2 }\n")
+    trace(nn.Linear(4, 2), tmp_path)
+    with pytest.raises(InputError, match="never overwritten"):
+        trace(nn.Linear(4, 2), tmp_path, version=1)
+    with pytest.raises(InputError, match="another name"):
+        trace(nn.Linear(4, 3), tmp_path)
+    assert sorted(entry.name for entry in folder.iterdir()) == ["1", "2", "config.pbtxt"]
+    assert (folder / "1/model.pt").read_bytes() == first != (folder / "2/model.pt").read_bytes()
+    assert config.read_text() == edited
+
+
+def test_the_config_describes_every_version_that_is_served(tmp_path):
+    folder = trace(nn.Linear(4, 2), tmp_path)
+    trace(nn.Linear(4, 2), tmp_path, task="embedding")
+    assert parameters_of(read_config(folder)) == {"fastnn_format": "1", "fastnn_task": "embedding"}
+    config = folder / "config.pbtxt"
+    config.write_text(config.read_text() + "version_policy { all {} }")
+    with pytest.raises(InputError, match="can record only one"):
+        trace(nn.Linear(4, 2), tmp_path, task="text-classification")
+
+
+def test_an_interrupted_export_leaves_nothing(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(publishing, "write_config", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        trace(nn.Linear(4, 2), tmp_path)
+    assert not list(tmp_path.iterdir())
