@@ -85,10 +85,15 @@ def _check_label(example: dict[str, Any], processor: "Processor[Any]") -> None:
     try:
         processor.target(example)
     except InputError as error:
-        # In CoNLL columns each tag has a line of its own, so find the one at fault.
-        for place, source in enumerate(example.get("tag_sources", ())):
-            alone = {key: example[key][place : place + 1] for key in ("tokens", "tags")}
-            _check_label({**alone, "source": source}, processor)
-        problem = str(error).removeprefix("word 1 ") if len(example.get("tags", ())) == 1 else error
         advice = "; rename it with --label-map OLD=NEW" if "unknown label" in str(error) else ""
-        raise InputError(f"{example['source']}: {problem}{advice}") from None
+        raise InputError(f"{_source_of_fault(example, processor)}: {error}{advice}") from None
+
+
+def _source_of_fault(example: dict[str, Any], processor: "Processor[Any]") -> str:
+    """In CoNLL columns each tag has a line of its own."""
+    for place, source in enumerate(example.get("tag_sources", ())):
+        try:
+            processor.target({key: [example[key][place]] for key in ("tokens", "tags")})
+        except InputError:
+            return str(source)
+    return str(example["source"])

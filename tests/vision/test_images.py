@@ -1,0 +1,113 @@
+import io
+import random
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from fastnn_client import InputError
+from fastnn_client._values import limits
+from fastnn_client.processors.images import open_image
+
+PIXELS = np.array(
+    [[(255, 0, 0), (0, 255, 0), (0, 0, 255)], [(0,) * 3, (128,) * 3, (255,) * 3]], "u1"
+)
+PICTURE = Image.fromarray(PIXELS)
+GREY = np.asarray(PICTURE.convert("L"))
+
+
+def saved(image, format="PNG", **options):
+    out = io.BytesIO()
+    image.save(out, format, **options)
+    return out.getvalue()
+
+
+def test_every_kind_of_source(tmp_path):
+    path = tmp_path / "a.jpg"  # the content decides, not the name
+    path.write_bytes(data := saved(PICTURE))
+    for source in (path, str(path), data, bytearray(data), PICTURE, PIXELS, {"bytes": data}):
+        image = open_image(source)
+        assert image is not source
+        assert np.array_equal(image, PIXELS)
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        (saved(PICTURE.convert("RGBA")), PIXELS),
+        (saved(PICTURE.convert("CMYK"), "TIFF"), PIXELS),
+        (saved(PICTURE.quantize(6)), PIXELS),
+        (saved(PICTURE.convert("L")), GREY[..., None]),
+        (saved(PICTURE.convert("LA")), GREY[..., None]),
+        (saved(Image.fromarray(GREY.astype("u2") * 257)), GREY[..., None]),
+        (saved(Image.fromarray(GREY.astype("f4") / 255), "TIFF"), GREY[..., None]),
+        (saved(Image.new("RGBA", (3, 2), (0, 0, 0, 0))), 255),
+        (saved(Image.new("P", (3, 2)), transparency=0), 255),
+    ],
+    ids=["RGBA", "CMYK", "P", "L", "LA", "I;16", "F", "clear RGBA", "clear P"],
+)
+def test_every_mode_becomes_rgb(data, expected):
+    assert np.array_equal(open_image(data), np.broadcast_to(expected, (2, 3, 3)))
+
+
+@pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, 1), (8, -1)])
+def test_exif_rotation_is_undone_once(orientation, turns):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = saved(Image.fromarray(np.rot90(PIXELS, turns)), exif=exif)
+    for source in (data, Image.open(io.BytesIO(data)), open_image(data)):
+        assert np.array_equal(open_image(source), PIXELS)
+
+
+def test_a_rotated_photo(shared_data):
+    upright, rotated = (open_image(shared_data / f"images/Landscape_{n}.jpg") for n in (1, 6))
+    assert np.abs(np.asarray(upright, float) - np.asarray(rotated, float)).mean() < 5
+
+
+def claiming(width, height):
+    """A tiny PNG whose header claims another size."""
+    data = saved(PICTURE)
+    header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
+    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (claiming(13_000, 13_000), "past the limit of 150,000,000"),
+        (claiming(100_000, 100_000), "past the limit of 150,000,000"),
+        (claiming(1, 100_000), "at most 500 times"),
+        (saved(Image.effect_noise((64, 64), 9), "JPEG")[:-200], "cannot be read"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "no known image format"),
+        ("nowhere.png", "there is no image nowhere.png"),
+        (7, "not int"),
+    ],
+    ids=["large", "huge", "thin", "cut", "PostScript", "missing", "number"],
+)
+def test_refusals(source, message):
+    with pytest.raises(InputError, match=message):
+        open_image(source)
+
+
+def test_a_file_past_the_limit_is_not_read(tmp_path):
+    with (tmp_path / "a.png").open("wb") as file:
+        file.truncate(limits.IMAGE_BYTES + 1)
+    with pytest.raises(InputError, match="bytes, past the limit"):
+        open_image(tmp_path / "a.png")
+
+
+def test_damaged_files_raise_only_our_error(monkeypatch):
+    monkeypatch.setattr(limits, "IMAGE_PIXELS", 100_000)
+    rng, refused = random.Random(0), 0
+    files = [saved(PICTURE, format) for format in ("PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP")]
+    for _ in range(600):
+        data = bytearray(rng.choice(files))
+        for _ in range(rng.randint(1, 3)):
+            data[rng.randrange(len(data))] = rng.randrange(256)
+        try:
+            assert open_image(data).mode == "RGB"
+        except InputError:
+            refused += 1
+    assert 50 < refused < 550

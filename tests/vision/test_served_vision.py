@@ -1,0 +1,102 @@
+import json
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+from transformers.models.convnext.image_processing_pil_convnext import ConvNextImageProcessorPil
+from vision.coco_reference import coco_box, reference_scores
+
+from fastnn_client import FastNNClient, InputError, evaluate, predict, read_examples
+from fastnn_client._export.checkpoints import load_model
+from fastnn_client._serving.resolve import serve_model
+from fastnn_client.processors import ImageClassificationProcessor, ObjectDetectionProcessor
+
+RESNET, DETR = "microsoft/resnet-50", "facebook/detr-resnet-50"
+
+
+def pipeline(task, checkpoint):
+    image_processor = AutoImageProcessor.from_pretrained(checkpoint, backend="pil")
+    return transformers.pipeline(task, load_model(checkpoint), image_processor=image_processor)
+
+
+def assert_classifies_as_the_pipeline(client, checkpoint, paths):
+    results = predict(client, paths, ImageClassificationProcessor.from_client(client))
+    reference = pipeline("image-classification", checkpoint)([str(path) for path in paths])
+    assert [result.label for result in results] == [best[0]["label"] for best in reference]
+    expected = [best[0]["score"] for best in reference]
+    assert [result.score for result in results] == pytest.approx(expected, abs=1e-3)
+    return results
+
+
+def test_a_folder_through_a_small_classifier(tmp_path):
+    torch.manual_seed(0)
+    checkpoint, folder = str(tmp_path / "tiny"), tmp_path / "images"
+    labels = {0: "tabby, tabby cat", 1: "sea lion"}
+    config = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8], depths=[1], id2label=labels
+    )
+    transformers.ResNetForImageClassification(config).save_pretrained(checkpoint)
+    ConvNextImageProcessorPil(size={"shortest_edge": 32}).save_pretrained(checkpoint)
+    paths = [folder / name / f"{n}.png" for name in ("Sea_Lion", "tabby") for n in range(6)]
+    for number, path in enumerate(paths):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (40 + number, 50), f"hsv({30 * number},100%,90%)").save(path)
+
+    with serve_model(checkpoint) as (server, name), FastNNClient(server.grpc_url, name) as client:
+        results = assert_classifies_as_the_pipeline(client, checkpoint, paths)
+        assert len({round(result.score, 4) for result in results}) > 6
+        processor = ImageClassificationProcessor.from_client(client)
+        right = sum(result.label == labels[n < 6] for n, result in enumerate(results))
+        assert evaluate(client, folder, processor).metrics["accuracy"] == 100 * right / 12
+        with pytest.raises(InputError, match="example 1: the image is in no known image format"):
+            predict(client, [paths[0].read_bytes(), b"text"], processor)
+
+    plain, by_workers = (list(processor.process_batch(folder, 4, num_workers=n)) for n in (0, 2))
+    assert torch.equal(
+        *(torch.cat([b["pixel_values"] for b in run]) for run in (plain, by_workers))
+    )
+
+
+@pytest.mark.full
+def test_resnet_50_gives_the_pipelines_predictions(shared_data):
+    paths = sorted(p for p in (shared_data / "images").rglob("*") if p.suffix in (".png", ".jpg"))
+    with serve_model(RESNET) as (server, name), FastNNClient(server.http_url, name) as client:
+        results = assert_classifies_as_the_pipeline(client, RESNET, paths)
+    labels = {path.name: result.label for path, result in zip(paths, results, strict=True)}
+    assert "cat" in labels["chelsea.png"]
+    assert labels["Landscape_1.jpg"] == labels["Landscape_6.jpg"]
+
+
+@pytest.fixture(scope="module")
+def detr(shared_data):
+    with serve_model(DETR) as (server, name), FastNNClient(server.grpc_url, name) as client:
+        yield client
+
+
+@pytest.mark.full
+def test_detr_finds_the_two_cats(detr, shared_data):
+    photo = shared_data / "images/coco/000000555705.jpg"
+    (found,) = predict(detr, [photo], ObjectDetectionProcessor.from_client(detr))
+    left, right = sorted(one.box for one in found if one.label == "cat")
+    assert left[2] == pytest.approx(320, abs=20) == right[0]
+
+
+@pytest.mark.full
+def test_detr_map_equals_pycocotools_on_the_local_model(detr, shared_data):
+    path = shared_data / "images/coco/instances.json"
+    processor = ObjectDetectionProcessor.from_client(detr)
+    report = evaluate(detr, read_examples(path, "object-detection"), processor)
+
+    dataset, detections = json.loads(path.read_bytes()), []
+    model, prepare = load_model(DETR), AutoImageProcessor.from_pretrained(DETR, backend="pil")
+    for entry in dataset["images"]:
+        with Image.open(path.with_name(entry["file_name"])) as image, torch.no_grad():
+            outputs = model(**prepare(image, return_tensors="pt"))
+        (found,) = prepare.post_process_object_detection(outputs, 0, [image.size[::-1]])
+        for box, label, score in zip(found["boxes"], found["labels"], found["scores"], strict=True):
+            guess = {"category_id": int(label), "bbox": coco_box(box), "score": float(score)}
+            detections.append({"image_id": entry["id"], **guess})
+    assert report.examples == 5
+    assert report.metrics == pytest.approx(reference_scores(dataset, detections), abs=1e-6)
