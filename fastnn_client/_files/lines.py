@@ -22,10 +22,10 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _UNDECODED = re.compile("[\udc80-\udcff]")
-# Signs of another legacy encoding: a run of non-ASCII bytes (Cyrillic, Greek, East Asian), a byte
+# Signs of another legacy encoding: a run of non-ASCII letters (Cyrillic, Greek, East Asian), a byte
 # that Windows-1252 lacks, or one of its symbols or capitals inside a word (Mac Roman, DOS).
 _NOT_WESTERN = re.compile(
-    rb"[\x80-\x9f\xa1-\xff]{4}|[\x81\x8d\x8f\x90\x9d]|[a-z][\x82-\x84\x87-\x8e]"
+    rb"[\x80-\x84\x86-\x90\x98-\x9f\xa1-\xff]{4}|[\x81\x8d\x8f\x90\x9d]|[a-z][\x82-\x84\x87-\x8e]"
 )
 
 

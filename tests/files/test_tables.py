@@ -198,3 +198,7 @@ def test_stsb_needs_no_options(shared_data):
         expected = [(a.strip(), b.strip(), float(score)) for a, b, score in rows]
     found = read_examples(path, "embedding", labels=True)
     assert [(e["text"], e["text_pair"], e["label"]) for e in found] == expected
+
+
+def test_a_run_of_punctuation_is_still_windows_1252(read):
+    assert read("text\nÉté…”——•\n".encode("cp1252")) == [{"text": "Été…”——•"}]
