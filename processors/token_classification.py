@@ -182,8 +182,8 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
             try:
                 read.append(self._read_tag(tag))
             except InputError as error:
-                # A file with a line for each word lists those lines under "sources".
-                sources = example.get("sources")
+                # A file with a line for each word lists those lines under "tag_sources".
+                sources = example.get("tag_sources")
                 where = f"at {sources[position]}" if sources else f"word {position + 1}"
                 raise InputError(f"{word!r:.40} ({where}): {error}") from error
         return read

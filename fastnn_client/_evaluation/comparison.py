@@ -13,9 +13,8 @@ from fastnn_client._evaluation.pipeline import Pipeline
 from fastnn_client._evaluation.progress import progress_bar
 from fastnn_client._reports.report import Comparison
 from fastnn_client._values.errors import InputError
-from fastnn_client._values.outputs import Outputs
 from fastnn_client.processors.base import Processor
-from fastnn_client.processors.batches import Batch, Row, has_token_axis, split_outputs
+from fastnn_client.processors.batches import Batch, Row, has_token_axis
 from fastnn_client.processors.loading import count, iterate
 
 
@@ -25,19 +24,19 @@ class _SideBySide(Pipeline):
     module: torch.nn.Module
     max_difference = 0.0
 
-    def split(self, outputs: Outputs, batch: Batch) -> Sequence[Any]:
+    def split(self, outputs: Mapping[str, Any], batch: Batch) -> Sequence[Any]:
         local = self._run_locally(batch, list(outputs))
         mask = batch.get("attention_mask")
         for name, value in local.items():
             difference = _largest_difference(name, outputs[name], value, mask)
             self.max_difference = max(self.max_difference, difference)
         served = {name: outputs[name] for name in local}
-        rows = len(batch.rows)
-        return list(zip(split_outputs(served, rows), split_outputs(local, rows), strict=True))
+        return list(zip(super().split(served, batch), super().split(local, batch), strict=True))
 
     def decode(self, outputs: Sequence[Any], rows: Sequence[Row]) -> bool:
-        served, local = (self.processor.decode(side, rows) for side in zip(*outputs, strict=True))
-        return self.processor.same_prediction(served, local)
+        served, local = zip(*outputs, strict=True)
+        results = super().decode(served, rows), super().decode(local, rows)
+        return self.processor.same_prediction(*results)
 
     def _run_locally(self, batch: Batch, names: list[str]) -> dict[str, torch.Tensor]:
         """The module's outputs, under the names of the served model's."""

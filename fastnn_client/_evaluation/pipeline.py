@@ -10,7 +10,6 @@ from fastnn_client._clients.blocking import FastNNClient
 from fastnn_client._evaluation.batching import Budget, group
 from fastnn_client._evaluation.requests import Requests, require_blocking
 from fastnn_client._values.errors import InputError
-from fastnn_client._values.outputs import Outputs
 from fastnn_client.processors.base import Processor
 from fastnn_client.processors.batches import Batch, Row, split_outputs
 from fastnn_client.processors.examples import LABEL_KEYS, blame, name_example
@@ -52,6 +51,10 @@ class Pipeline:
         self.processor = processor.for_model(client)
         self.requests = Requests(client, concurrency, output)
         self._budget = Budget.of(client.spec, self.processor, batch_tokens)
+        # A processor with its own process_output_batch decodes here as it does by hand. That
+        # takes whole examples, which a batch is only sure to hold if each is one row.
+        overridden = type(processor).process_output_batch is not Processor.process_output_batch
+        self._decodes_batches = overridden and processor.single_row
         self._open: OrderedDict[int, Item] = OrderedDict()
 
     def run(
@@ -85,12 +88,14 @@ class Pipeline:
         if held_back:
             raise held_back[0]
 
-    def split(self, outputs: Outputs, batch: Batch) -> Sequence[Any]:
+    def split(self, outputs: Mapping[str, Any], batch: Batch) -> Sequence[Any]:
         """What `decode` gets for each row of the batch."""
+        if self._decodes_batches:
+            return self.processor.process_output_batch(outputs, batch)
         return split_outputs(outputs, len(batch.rows))
 
     def decode(self, outputs: Sequence[Any], rows: Sequence[Row]) -> Any:
-        return self.processor.decode(outputs, rows)
+        return outputs[0] if self._decodes_batches else self.processor.decode(outputs, rows)
 
     def _admit(self, index: int, example: Any, labelled: bool) -> list[Row]:
         rows = self.processor._rows(example, index)

@@ -89,7 +89,7 @@ def require_same(fingerprints: list[Any]) -> None:
 def _checksum(value: Any, start: int = 0) -> int:
     """A checksum of texts, numbers and arrays, but not of where they lie on this machine."""
     if isinstance(value, Mapping):
-        value = [item for key, item in value.items() if key not in ("source", "sources")]
+        value = [item for key, item in value.items() if key not in ("source", "tag_sources")]
     if isinstance(value, list | tuple | range):
         for item in value:
             start = _checksum(item, start)

@@ -56,6 +56,15 @@ def test_fixed_sizes_are_filled_and_labels_stay_here(served):
     assert [result.tokens.item() for result in results] == [3, 12, 1, 12, 7]
 
 
+def test_a_subclass_may_decode_whole_batches(served):
+    class Counts(TokenizedProcessor):
+        def process_output_batch(self, outputs, batch):
+            return outputs["tokens"].flatten().tolist()
+
+    with served.client("picky") as client:
+        assert predict(client, [[5, 5, 5], [5], [5, 5]], Counts()) == [3, 1, 2]
+
+
 def test_a_failed_request_names_its_examples(served):
     rows = [{"input_ids": [5] * n, "source": f"a.jsonl:{n}"} for n in range(1, 11)]
     rows[4]["input_ids"][0] = 1
