@@ -61,7 +61,7 @@ class BaseClient:
             device: Where outputs go. Left out, they stay on the CPU.
             shared_memory: Pass tensors through system shared memory, if the server can attach.
         """
-        urls = list(url) if isinstance(url, list | tuple) else [url]
+        urls: list[Any] = list(url) if isinstance(url, list | tuple) else [url]
         if not urls:
             raise InputError("url is an empty list")
         if not callable(headers):
@@ -79,13 +79,13 @@ class BaseClient:
             device=None if device is None else _usable_device(device),
             shared_memory=shared_memory,
         )
-        self.__setstate__((url if isinstance(url, str) else urls, settings, None))
+        self.__setstate__((url if isinstance(url, str) else urls, settings, False))
 
-    def __getstate__(self) -> tuple[Any, Settings, Description | None]:
-        return self._url, self._settings, self._known()
+    def __getstate__(self) -> tuple[Any, Settings, bool]:
+        return self._url, self._settings, self._was_reached or self._known() is not None
 
-    def __setstate__(self, state: tuple[Any, Settings, Description | None]) -> None:
-        self._url, self._settings, self._first_description = state
+    def __setstate__(self, state: tuple[Any, Settings, bool]) -> None:
+        self._url, self._settings, self._was_reached = state
         self._plain_call = make_call(self._settings, {})
         self._sessions: dict[Any, Session] = {}
         self._triton_clients: dict[int, Any] = {}
@@ -175,6 +175,7 @@ class BaseClient:
         if (known := self._known()) is not None:
             session.learn(known)
         session.closed = self._closed
+        session.was_reached |= self._was_reached
         _inherited.extend(
             old for old in list(self._sessions.values()) if old.process != session.process
         )
@@ -182,7 +183,7 @@ class BaseClient:
 
     def _known(self) -> Description | None:
         seen = (session.description for session in reversed(list(self._sessions.values())))
-        return next(filter(None, seen), self._first_description)
+        return next(filter(None, seen), None)
 
     def _blocking_session(self) -> Session:
         process = os.getpid()

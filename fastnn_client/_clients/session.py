@@ -42,13 +42,13 @@ class Session:
         self.description: Description | None = None
         self.binder: Binder | None = None
         self.cancellations: WeakSet[Cancellation] = WeakSet()  # of the streams that are open
-        self.closed = False
+        self.closed = self.was_reached = False
         self._warned_at = -_SECONDS_BETWEEN_WARNINGS
 
     def learn(self, description: Description) -> Binder:
         names = self.settings.input_names, self.settings.output_names
         binder = Binder(description.spec, *names)
-        self.description, self.binder = description, binder
+        self.description, self.binder, self.was_reached = description, binder, True
         return binder
 
     async def describe(self, deadline: Deadline) -> Binder:
@@ -94,7 +94,7 @@ class Session:
     async def pause_or_raise(self, error: FastNNError, failures: int, deadline: Deadline) -> None:
         self.check_open(deadline)
         # Until the model has been seen once, a failure more likely means a wrong address.
-        if not is_transient(error) or self.description is None:
+        if not is_transient(error) or not self.was_reached:
             raise error
         now = monotonic()
         pause = pause_before_retry(failures, self.settings.retries, deadline.ends - now)

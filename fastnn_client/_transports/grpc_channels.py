@@ -20,6 +20,10 @@ _OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.max_metadata_size", limits.HTTP_HEAD_BYTES),  # a model's traceback travels there
     ("grpc.enable_retries", 0),
     ("grpc.enable_http_proxy", 0),
+    # A fixed window, or gRPC would grow it and buffer ever more of a stream for a slow reader.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 8 * 2**20),
+    ("grpc.http2.max_frame_size", 4 * 2**20),
     # Find a restarted server quickly, and never inherit another client's backoff.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -66,9 +70,8 @@ class BlockingChannel:
         try:
             if path not in self._methods:
                 self._methods[path] = self._channel.unary_unary(path)
-            answer: bytes
             if cancellation is None:
-                answer = self._methods[path](body, seconds, headers or None)
+                answer: bytes = self._methods[path](body, seconds, headers or None)
                 return answer
             # On the wire a stream of one message is the same call, and it can be cancelled.
             call = self._channel.unary_stream(path)(body, seconds, headers or None)

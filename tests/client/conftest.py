@@ -1,0 +1,18 @@
+import pytest
+from client.driving import background_loop, connect, connectors  # noqa: F401
+from client.zoo import write_zoo
+
+from fastnn_client import LocalTriton
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    repository = tmp_path_factory.mktemp("zoo")
+    write_zoo(repository)
+    with LocalTriton(repository, server_args=["--disable-auto-complete-config"]) as server:
+        yield server
+
+
+@pytest.fixture(params=["http", "grpc"])
+def url(request, zoo):
+    return getattr(zoo, f"{request.param}_url")

@@ -1,0 +1,130 @@
+"""Replies that no real Triton can be made to send, from a scripted HTTP server."""
+
+import json
+import socketserver
+import threading
+import tracemalloc
+
+import pytest
+
+from fastnn_client import ProtocolError, ServerError, TransportError, Unavailable
+from fastnn_client._values import limits
+
+TENSOR = {"name": "y", "datatype": "INT8", "shape": [-1]}
+METADATA = {"inputs": [TENSOR], "outputs": [TENSOR]}
+EVENTS = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n"
+
+
+def response(body, status=200, length=None, more=""):
+    length = len(body) if length is None else length
+    return f"HTTP/1.1 {status} X\r\nContent-Length: {length}\r\n{more}\r\n".encode() + body
+
+
+def binary(count, size, data, length=None):
+    output = TENSOR | {"shape": [count], "parameters": {"binary_data_size": size}}
+    header = json.dumps({"outputs": [output]}).encode()
+    length = length and len(header) + length
+    return response(
+        header + data, 200, length, f"Inference-Header-Content-Length: {len(header)}\r\n"
+    )
+
+
+def chunked(*pieces):
+    body = b"".join(b"%x\r\n%s\r\n" % (len(piece), piece) for piece in pieces)
+    return EVENTS + b"Transfer-Encoding: chunked\r\n\r\n" + body
+
+
+class Handler(socketserver.StreamRequestHandler):
+    def handle(self):
+        while line := self.rfile.readline():
+            headers = dict(h.decode().split(": ", 1) for h in iter(self.rfile.readline, b"\r\n"))
+            self.rfile.read(int(headers["Content-Length"]))
+            if line.startswith(b"POST"):
+                self.wfile.write(self.server.reply)
+                return
+            config = {"model_transaction_policy": {"decoupled": b"/streamer" in line}}
+            self.wfile.write(
+                response(json.dumps(config if b"/config" in line else METADATA).encode())
+            )
+
+
+@pytest.fixture(scope="module")
+def scripted():
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
+        server.daemon_threads, server.handle_error = True, lambda *_: None
+        server.url = f"http://127.0.0.1:{server.server_address[1]}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(params=[0, 2], ids=["sync", "async"])
+def client_for(request, connectors, scripted):
+    def make(model, reply):
+        scripted.reply = reply
+        return connectors[request.param](scripted.url, model, retries=0)
+
+    return make
+
+
+REPLIES = {
+    "page": (response(b"<html>Sign in</html>"), ProtocolError, "HTTP 200.*<html>Sign in"),
+    "error page": (response(b"<h1>Oops</h1>", 500), ServerError, "HTTP 500 with '<h1>Oops"),
+    "empty 504": (response(b"", 504), Unavailable, "HTTP 504 with an empty body"),
+    "redirect": (response(b"", 302), ProtocolError, "HTTP 302"),
+    "cut": (binary(4, 4, b"ab", 4), TransportError, "middle of the reply.*HTTP 200.*outputs"),
+    "short": (binary(4, 4, b"ab"), ProtocolError, "shorter than"),
+    "long": (binary(4, 4, b"abcdef"), ProtocolError, "longer than"),
+    "size against shape": (binary(4, 3, b"abc"), ProtocolError, "cannot take the 3 bytes"),
+    "boast": (binary(2 * 10**9, 2 * 10**9, b"ab", 2 * 10**9), TransportError, "middle"),
+    "past the limit": (response(b"{", length=2**40), ProtocolError, "over the limit"),
+    "nested": (response(b"[" * 100_000), ProtocolError, "expected JSON"),
+    "not HTTP": (b"SSH-2.0\r\n", ProtocolError, "not valid HTTP"),
+    "endless headers": (
+        b"HTTP/1.1 200 OK\r\n" + b"a: b\r\n" * 300_000,
+        ProtocolError,
+        "headers are over",
+    ),
+    "silent close": (b"", TransportError, "without answering"),
+}
+
+
+@pytest.mark.parametrize("case", REPLIES)
+def test_a_bad_reply_is_a_typed_error_and_allocates_little(client_for, case):
+    reply, kind, message = REPLIES[case]
+    client = client_for("model", reply)
+    client.describe()
+    tracemalloc.start()
+    try:
+        with pytest.raises(kind, match=message) as caught:
+            client.request([[1]])
+        assert tracemalloc.get_traced_memory()[1] < 40e6
+    finally:
+        tracemalloc.stop()
+    assert type(caught.value) is kind
+
+
+def test_a_reply_past_the_first_allocation_arrives_whole(client_for):
+    data = bytes(range(127)) * 600_000
+    reply = b"HTTP/1.1 100 Continue\r\n\r\n" + binary(len(data), len(data), data)
+    assert client_for("model", reply).request([[1]]).as_numpy("y").tobytes() == data
+
+
+GOOD = b'data: {"y": [1, 2]}\n\n'
+STREAMS = {
+    "cut": (chunked(GOOD), TransportError, "middle of the reply"),
+    "no framing": (EVENTS + b"\r\n" + GOOD, TransportError, "HTTP/1.0"),
+    "half an event": (chunked(GOOD, b'data: {"y"', b""), ProtocolError, "middle of an event"),
+    "wrapping": (chunked(GOOD, b'data: {"y": 300}\n\n', b""), ProtocolError, "does not fit"),
+    "huge": (chunked(GOOD, b"data: " + b"1" * 2**22, b""), ProtocolError, "over the limit"),
+}
+
+
+@pytest.mark.parametrize("case", STREAMS)
+def test_a_bad_stream_never_ends_quietly(client_for, case, monkeypatch):
+    monkeypatch.setattr(limits, "EVENT_BYTES", 2**20)
+    reply, kind, message = STREAMS[case]
+    chunks = client_for("streamer", reply).stream([[1]])
+    assert next(chunks).y.tolist() == [1, 2]
+    with pytest.raises(kind, match=message):
+        next(chunks)

@@ -1,0 +1,96 @@
+import logging
+import multiprocessing
+import os
+import signal
+import stat
+from pathlib import Path
+
+import pytest
+import torch
+import tritonclient.http
+
+from fastnn_client import FastNNClient
+from fastnn_client._transports import regions
+
+
+@pytest.fixture
+def registered(zoo):
+    """The sizes of the regions that the server holds for this test, asked with tritonclient."""
+    with tritonclient.http.InferenceServerClient(zoo.http_url.partition("://")[2]) as other:
+        earlier = {region["name"] for region in other.get_system_shared_memory_status()}
+        yield lambda: {
+            region["name"]: region["byte_size"]
+            for region in other.get_system_shared_memory_status()
+            if region["name"] not in earlier
+        }
+
+
+def test_regions_are_reused_grow_and_go_with_close(connect, zoo, registered):
+    client = connect(zoo, "rows", shared_memory=True)
+    batches = [
+        torch.randint(600, (2, width), dtype=torch.int32)
+        for width in (9, 9, 9, 200_000, 200_000, 9)
+    ]
+    results, held = [], []
+    for batch in batches:
+        results.append(client.request(batch))
+        held.append(registered())
+    assert held[0] == held[2]
+    assert [len(names) for names in held] == [1] * 6
+    assert max(held[4].values()) > 2 * batches[4].nbytes  # the output came through it too
+    assert not [name for names in held for name in names if Path("/dev/shm", name).exists()]
+    client.close()
+    assert registered() == {}
+    assert all(torch.equal(out.x_out, batch) for out, batch in zip(results, batches, strict=True))
+
+
+def test_outputs_of_unknown_size(connect, zoo):
+    client = connect(zoo, "mixed", shared_memory=True)
+    for repeat, text in [(1, "a"), (1, "b"), (50_000, "c" * 9), (2, ""), (70_000, "d")]:
+        out = client.request({"ids": [[1, 2]], "text": [text * repeat]})
+        assert out.text_out.tolist() == [[text.encode() * repeat]]
+        out = client.request({"ids": [[7] * repeat], "text": ["x"]}, outputs=["ids_out"])
+        assert out.ids_out.tolist() == [[7] * repeat]
+
+
+def test_a_sequence_through_shared_memory(connect, zoo):
+    with connect(zoo, "accumulator", shared_memory=True).sequence() as sequence:
+        assert [int(sequence.request(2).sum) for _ in range(3)] == [2, 4, 6]
+
+
+def test_only_the_owner_can_open_a_region():
+    region, other = regions.Region(100), regions.Region(100)
+    mode = Path("/dev/shm", region.name).stat().st_mode
+    region.unlink(), other.unlink()
+    assert stat.S_IMODE(mode) == 0o600
+    assert region.name != other.name
+
+
+def test_the_next_client_clears_what_a_killed_one_left(url, zoo, registered):
+    def die():
+        client = FastNNClient(zoo.http_url, "rows", shared_memory=True)
+        client.request([[[1]]])
+        regions.Region(100)  # made, and not yet registered
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    with FastNNClient(url, "rows", shared_memory=True) as alive:
+        alive.request([[[1]]])
+        living = registered()
+        child = multiprocessing.get_context("fork").Process(target=die)
+        child.start()
+        child.join()
+        assert len(registered()) == 2
+        assert list(Path("/dev/shm").glob(f"fastnn_*_{child.pid}_*"))
+        with FastNNClient(url, "rows", shared_memory=True) as client:
+            client.request([[[1]]])
+        assert registered() == living
+        assert not list(Path("/dev/shm").glob(f"fastnn_*_{child.pid}_*"))
+
+
+def test_a_server_that_cannot_attach_gets_the_socket(connect, zoo, monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr(regions, "_FOLDER", tmp_path)  # as if it ran in another container
+    client = connect(zoo, "rows", shared_memory=True)
+    assert [int(out.x_out) for out in client.map([[[[n]]] for n in range(9)])] == list(range(9))
+    (line,) = [record for record in caplog.records if record.levelno >= logging.WARNING]
+    assert "using the socket" in line.getMessage()
+    assert not list(tmp_path.iterdir())
