@@ -216,6 +216,8 @@ class Processor(Generic[ResultT]):
         """What the caller gave, as a collection of examples."""
         if isinstance(examples, RowDataset | RowStream | BatchLoader):
             return examples.examples
+        if isinstance(examples, DataLoader) and examples.batch_sampler is not None:
+            raise InputError("a processor makes its own batches: give it the DataLoader's dataset")
         collection = isinstance(examples, Iterable) or is_indexable(examples)
         if not collection or isinstance(examples, str | bytes | Mapping):
             raise InputError(

@@ -27,6 +27,8 @@ class ImageClassificationProcessor(ImageProcessor[Classification], Classifier):
 
     def __init__(self, image_processor: Any, *, labels: Sequence[str] | Mapping[int, str]) -> None:
         super().__init__(image_processor, labels=labels)
+        if image_processor is None:
+            self.batch_rows = 1  # nothing brings the images to one size
         self._synonyms: dict[str, set[int]] = {}
         for label_id, name in enumerate(self.labels.names):
             for synonym in name.split(","):

@@ -91,7 +91,7 @@ class TokenizedProcessor(Processor[Outputs]):
         for key, name in names.items():
             if example.get(key) is None:
                 continue
-            value = as_array(key, example[key])
+            value = as_array(key, example[key]).copy()  # rows wait, and a source may reuse a buffer
             if ids.ndim == 2 and value.shape == ids.shape:  # as return_tensors gives one text
                 value = value[0]
             if name in ("attention_mask", "token_type_ids") and value.shape != (length,):

@@ -78,6 +78,8 @@ def _separate(number: int, batch: Any) -> tuple[Any, tuple[int, Any]]:
 
 def _as_tensor(target: Any) -> Any:
     """Numbers as a tensor. Any other target goes to the metric as it is."""
+    if isinstance(target, torch.Tensor):
+        return target.clone()  # the source is read ahead, and may reuse its buffer
     listed = isinstance(target, list | tuple) and all(isinstance(n, int | float) for n in target)
     if listed or isinstance(target, int | float):
         return torch.tensor(target)

@@ -127,4 +127,4 @@ class Pipeline:
         indices = sorted({row.index for row in note[1]})
         names = [name_example(self._open[i].example, i) for i in indices[:_NAMED_EXAMPLES]]
         more = f" and {len(indices) - len(names)} more" if len(indices) > len(names) else ""
-        return f"the request for {', '.join(names)}{more} failed"
+        return f"the request for {'; '.join(names)}{more} failed"

@@ -24,7 +24,8 @@ def share(data: Any, ranks: Ranks) -> Iterator[tuple[int, Any]]:
         return enumerate(iterate(data))
     if any(ranks.gather(_is_sharded(data))):
         raise InputError(f"the data is already sharded; {_ADVICE}")
-    if isinstance(data, DataLoader) and data.batch_sampler and is_indexable(data.dataset):
+    batched = isinstance(data, DataLoader) and data.batch_sampler is not None
+    if batched and is_indexable(data.dataset):
         return _share_loader(data, ranks)
     items = iterate(data)
     first = list(islice(items, 1))
@@ -55,7 +56,8 @@ def _share_stream(items: Iterator[Any], ranks: Ranks) -> Iterator[tuple[int, Any
 
 def _share_loader(loader: DataLoader[Any], ranks: Ranks) -> Iterator[tuple[int, Any]]:
     """A loader of this rank's batches alone. All follow rank 0's order, which may be shuffled."""
-    plan = [list(batch) for batch in loader.batch_sampler or ()]
+    batches: Any = loader.batch_sampler
+    plan = [list(batch) for batch in batches]
     dataset: Any = loader.dataset
     indices = sorted(chain.from_iterable(plan))
     drawn = isinstance(loader.sampler, RandomSampler | WeightedRandomSampler)

@@ -145,6 +145,20 @@ def test_regression_is_scored_by_spearman(served):
         assert evaluate(client, rows, TokenizedProcessor()).metrics == expected
 
 
+def test_a_source_may_reuse_its_buffers(client, expected):
+    def refilled():
+        buffers = {name: value[:1].clone() for name, value in whole.items()}
+        for start in range(101):
+            for name, buffer in buffers.items():
+                buffer.copy_(whole[name][start])
+            yield buffers
+
+    whole = {**ENCODED, "labels": LABELS}
+    assert evaluate(client, refilled()).metrics == expected
+    examples = ({name: value[0] for name, value in batch.items()} for batch in refilled())
+    assert evaluate(client, examples, TokenizedProcessor()).metrics == expected
+
+
 def test_a_failed_batch_fails_the_run(served):
     def batch(token):
         return (torch.full((2, 12), token), torch.ones(2, 12)), torch.tensor([1.0, 2.0])

@@ -34,7 +34,8 @@ def ranks(served, tmp_path_factory):
     command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
     command += [f"--rdzv-endpoint={folder / 'rendezvous'}", ranks_job.__file__]
     command += [served.server.grpc_url, str(folder), str(store.port)]
-    with subprocess.Popen(command, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}) as job:
+    loopback_only = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    with subprocess.Popen(command, env={**os.environ, **loopback_only}) as job:
         try:
             assert job.wait(300) == 0
         finally:

@@ -68,7 +68,7 @@ def test_a_subclass_may_decode_whole_batches(served):
 def test_a_failed_request_names_its_examples(served):
     rows = [{"input_ids": [5] * n, "source": f"a.jsonl:{n}"} for n in range(1, 11)]
     rows[4]["input_ids"][0] = 1
-    message = "the request for a.jsonl:5, a.jsonl:6 failed.*unknown token"
+    message = "the request for a.jsonl:5; a.jsonl:6 failed.*unknown token"
     with served.client("picky") as client, pytest.raises(ServerError, match=message):
         predict(client, rows, TokenizedProcessor())
 

@@ -130,6 +130,7 @@ def test_processors_and_batches_pickle(processor):
     [
         ("reviews.csv", "read_examples"),
         ({"text": "good"}, "in a list"),
+        (DataLoader(["good", "bad"], 2), "DataLoader's dataset"),
         (["good", None], "example 1: it has no 'text'"),
         (
             [{"sentence": "good", "id": 7}],

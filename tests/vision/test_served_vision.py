@@ -8,7 +8,17 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from transformers.models.convnext.image_processing_pil_convnext import ConvNextImageProcessorPil
 from vision.coco_reference import coco_box, reference_scores
 
-from fastnn_client import FastNNClient, InputError, evaluate, predict, read_examples
+from fastnn_client import (
+    FastNNClient,
+    InputError,
+    LocalTriton,
+    evaluate,
+    export_model,
+    predict,
+    read_examples,
+)
+from fastnn_client._cli.gates import SCORE_NAMES
+from fastnn_client._cli.prediction_lines import prediction_line
 from fastnn_client._export.checkpoints import load_model
 from fastnn_client._serving.resolve import serve_model
 from fastnn_client.processors import ImageClassificationProcessor, ObjectDetectionProcessor
@@ -57,6 +67,48 @@ def test_a_folder_through_a_small_classifier(tmp_path):
     assert torch.equal(
         *(torch.cat([b["pixel_values"] for b in run]) for run in (plain, by_workers))
     )
+
+
+class FindsTheBrightPatch(torch.nn.Module):
+    """A detector with ready outputs: the box around what is not black, labelled by its colour."""
+
+    def forward(self, pixel_values):
+        lit = pixel_values.sum(1) > 0
+        columns, rows = lit.any(1).float(), lit.any(2).float()
+        left, top = columns.argmax(1), rows.argmax(1)
+        boxes = torch.stack([left, top, left + columns.sum(1), top + rows.sum(1)], 1)
+        scores, labels = pixel_values.amax((2, 3)).max(1)
+        return boxes[:, None], labels[:, None], scores[:, None]
+
+
+def test_a_detector_with_ready_outputs(tmp_path):
+    examples = []
+    for colour, size, box in [("red", (30, 20), (2, 3, 12, 9)), ("blue", (16, 40), (5, 20, 9, 33))]:
+        image = Image.new("RGB", size)
+        image.paste(colour, box)
+        examples.append({"image": image, "boxes": [box], "labels": [colour]})
+    export_model(
+        FindsTheBrightPatch(),
+        tmp_path,
+        name="patch",
+        example={"pixel_values": torch.rand(2, 3, 8, 9)},
+        output_names=["boxes", "labels", "scores"],
+        free_axes={"pixel_values": (2, 3)},
+        format="torchscript",
+    )
+    processor = ObjectDetectionProcessor(None, labels=["red", "green", "blue"])
+    with LocalTriton(tmp_path) as server, FastNNClient(server.http_url, "patch") as client:
+        results, report = (
+            predict(client, examples, processor),
+            evaluate(client, examples, processor),
+        )
+    assert [[(one.label, one.box) for one in found] for found in results] == [
+        [(example["labels"][0], example["boxes"][0])] for example in examples
+    ]
+    assert report.metrics == pytest.approx(dict.fromkeys(SCORE_NAMES["detection"], 100))
+    line = json.loads(prediction_line({"source": "a.png", "image": "a.png"}, results[0], processor))
+    found = {"label": "red", "score": 1, "box": [2, 3, 12, 9], "label_id": 0}
+    assert line == {"image": "a.png", "objects": [found], "width": 30, "height": 20}
 
 
 @pytest.mark.full
