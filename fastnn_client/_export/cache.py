@@ -4,9 +4,10 @@ import hashlib
 import shutil
 from pathlib import Path
 
-from fastnn_client._export.config import FORMAT_VERSION
 from fastnn_client._export.origin import Origin
 from fastnn_client._export.storage import cached
+
+_RECIPE = 1  # raise it when the exporter changes what it writes
 
 
 def cached_export(origin: Origin, *, task: str | None, trust_remote_code: bool = False) -> Path:
@@ -21,6 +22,6 @@ def cached_export(origin: Origin, *, task: str | None, trust_remote_code: bool =
         for outdated in repository.parent.glob("[!.]*"):
             shutil.rmtree(outdated, ignore_errors=True)
 
-    identity = hashlib.sha256(f"{origin.checkpoint} {task} {FORMAT_VERSION}".encode()).hexdigest()
-    key = f"exports/{origin.model_name}-{identity[:12]}/{origin.revision}"
+    identity = hashlib.sha256(f"{origin.checkpoint} {task}".encode()).hexdigest()
+    key = f"exports/{origin.model_name}-{identity[:12]}/{origin.revision}.{_RECIPE}"
     return cached(key, build) / origin.model_name

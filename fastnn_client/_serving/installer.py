@@ -1,5 +1,6 @@
 """Runs pip, so that the user's index, proxy and certificate settings apply."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -33,6 +34,7 @@ def pip(python: str, *arguments: str) -> None:
             command,
             stdout=2 if sys.stderr.isatty() else subprocess.DEVNULL,
             stderr=subprocess.PIPE,
+            env={**os.environ, "PIP_REQUIRE_VIRTUALENV": "0"},  # only the cache is written to
             text=True,
             errors="replace",
             check=False,

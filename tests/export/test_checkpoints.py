@@ -174,7 +174,7 @@ def test_the_cache_notices_a_new_commit_on_the_hub(tmp_path, monkeypatch):
         file = tmp_path / "snapshots" / commit / "config.json"
         hf.BertConfig(architectures=["BertModel"]).save_pretrained(file.parent)
         monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, file=file: file)
-        assert cached_export(origin.find_origin("some/model"), task=None).parent.name == commit
+        assert cached_export(origin.find_origin("some/model"), task=None).parent.stem == commit
     assert len(exports) == 2
 
 

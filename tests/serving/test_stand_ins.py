@@ -69,6 +69,8 @@ def server(tmp_path_factory):
     write(root, "by_name", Arithmetic(), "b a", "product__1 difference__0", "FP32", [2, 2])
     write(root, "by_index", Arithmetic(), "y__1 x__0", "difference product", "BF16", [2, 2])
     write(root, "by_key", FromDict(), "b a", "difference", "FP32", [2, 2])
+    write(root, "bare", LOOKUP, "", "", "", [])
+    (root / "bare/config.pbtxt").unlink()
     with LocalTriton(root) as server:
         yield server
 
@@ -98,6 +100,10 @@ def test_a_bad_request_fails_alone(server, model):
     assert "99" in bad.message()
     assert first["values"].ravel().tolist() == [10]
     assert last["values"].ravel().tolist() == [20, 20, 10]
+
+
+def test_an_onnx_model_needs_no_config(server):
+    assert infer(server, "bare", {"ids": [[2], [0]]})["values"].tolist() == [[30], [10]]
 
 
 def test_onnx_strings_stay_exact(server):

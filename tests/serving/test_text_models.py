@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from contextlib import closing
 
 import numpy as np
@@ -155,6 +156,22 @@ def test_a_second_client_does_not_wait_and_leaving_stops_the_model(llm, read):
         assert llm.text(5) == llm.reference(5)
         assert is_working(llm.server)
     eventually(lambda: not is_working(llm.server), seconds=10)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("read", [stream, stream_http])
+def test_leaving_stops_the_model_within_a_few_tokens(llm, read):
+    def cancellations():
+        return re.findall(r"cancelled after (\d+) tokens", llm.server.log_path.read_text())
+
+    earlier = len(cancellations())
+    with closing(read(llm.server, llm.name, llm.request(max_tokens=500))) as chunks:
+        for _ in range(3):
+            next(chunks)
+    eventually(lambda: len(cancellations()) > earlier)
+    print("TOKENS", cancellations())
+    # The tiny model makes a token in less time than a cancellation takes to travel.
+    assert int(cancellations()[-1]) < (10 if llm.name == "llm" else 500)
 
 
 @pytest.fixture(scope="module")

@@ -12,9 +12,34 @@ if TYPE_CHECKING:
 else:
     from stand_in import Arrays, StandIn
 
+_FLOATS = {"float16": "FP16", "float": "FP32", "double": "FP64"}
+
 
 class TritonPythonModel(StandIn):
     default_file = "model.onnx"
+
+    @staticmethod
+    def auto_complete_config(config: Any) -> Any:
+        """As the native backend does, describe a model whose config lists no tensors."""
+        given = config.as_dict()
+        if given.get("input") or given.get("output"):
+            return config
+        import onnxruntime
+
+        file = next(Path(pb_utils.get_model_dir()).rglob("*.onnx"))
+        session = onnxruntime.InferenceSession(str(file), providers=["CPUExecutionProvider"])
+        # A free first axis does not prove that rows are independent, so only a config batches.
+        first = int(given.get("max_batch_size", 0) > 0)
+        for add, tensors in (
+            (config.add_input, session.get_inputs()),
+            (config.add_output, session.get_outputs()),
+        ):
+            for tensor in tensors:
+                kind = tensor.type.removeprefix("tensor(").removesuffix(")")
+                dims = [size if isinstance(size, int) else -1 for size in tensor.shape[first:]]
+                datatype = _FLOATS.get(kind, kind.upper())
+                add({"name": tensor.name, "data_type": f"TYPE_{datatype}", "dims": dims})
+        return config
 
     def load(self, path: Path, config: dict[str, Any]) -> None:
         import onnxruntime  # not at the top: Triton also imports this file just to read the config

@@ -10,7 +10,8 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
-from decoupled import BadRequest
+import triton_python_backend_utils as pb_utils
+from decoupled import BadRequest, Cancelled
 
 # transformers imports these if they are installed. It needs none of them to generate, they take
 # seconds, and their newer releases refuse the numpy 1 that Triton's backend runs on.
@@ -91,7 +92,11 @@ def generate(
         tokens = ids[0, start:].tolist()
         reason = "stop" if tokens[-1] in ends else "length" if len(tokens) == most else None
         new, stopped = text.advance(tokens, last=reason is not None)
-        on_token(Piece(new, start, len(tokens), "stop" if stopped else reason))
+        try:
+            on_token(Piece(new, start, len(tokens), "stop" if stopped else reason))
+        except Cancelled:
+            pb_utils.Logger.log_info(f"generation cancelled after {len(tokens)} tokens")
+            raise
         return torch.tensor([stopped])
 
     model.generate(
