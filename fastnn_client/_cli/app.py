@@ -1,11 +1,12 @@
 """The command table, and the one place where a failure becomes a line and an exit code."""
 
 import sys
-from importlib import import_module
-from importlib.util import find_spec
+from typing import Annotated
 
 import typer
 
+from fastnn_client import __version__
+from fastnn_client._cli import eval, export, generate, inspect, predict, serve, speak
 from fastnn_client._values.errors import FastNNError
 
 app = typer.Typer(
@@ -16,14 +17,23 @@ app = typer.Typer(
 )
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(__version__)
+        raise typer.Exit
+
+
 @app.callback()
-def _root() -> None:
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
     """Evaluate, stream from, export and serve models behind Triton."""
 
 
-for _name in ("eval", "predict", "generate", "speak", "export", "serve", "inspect"):
-    if find_spec(f"fastnn_client._cli.{_name}"):
-        app.command(_name)(import_module(f"fastnn_client._cli.{_name}").command)
+for _module in (eval, predict, generate, speak, export, serve, inspect):
+    app.command(_module.__name__.rpartition(".")[2])(_module.command)
 
 
 def main() -> None:

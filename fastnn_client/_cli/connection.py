@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
@@ -66,13 +66,15 @@ class Connection:
         self,
         model: str,
         *,
+        protocol: Literal["http", "grpc"] = "http",
         task: str | None = None,
         trust_remote_code: bool = False,
         allow_image_urls: bool = False,
     ) -> Iterator["FastNNClient"]:
         """Give a client for `model`, at `--url` or else on a private server that ends with it."""
         with ExitStack() as stack:
-            if not self.url:
+            urls = self.url
+            if not urls:
                 from fastnn_client._serving.resolve import serve_model
 
                 server, model = stack.enter_context(
@@ -83,7 +85,8 @@ class Connection:
                         allow_image_urls=allow_image_urls,
                     )
                 )
-            yield stack.enter_context(self.client(model, self.url or [server.http_url]))
+                urls = [server.grpc_url if protocol == "grpc" else server.http_url]
+            yield stack.enter_context(self.client(model, urls))
 
     def client(self, model: str, urls: list[str]) -> "FastNNClient":
         """Build a client that follows the flags."""

@@ -27,6 +27,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 _NOT_WESTERN = re.compile(
     rb"[\x80-\x84\x86-\x90\x98-\x9f\xa1-\xff]{4}|[\x81\x8d\x8f\x90\x9d]|[a-z][\x82-\x84\x87-\x8e]"
 )
+_BY_CHANCE = re.compile(rb"[\x00-\x7f]|[\xe3-\xef][\x85\x91-\x97]{2}")
 
 
 def read_lines(options: ReadOptions, limit: int | None = None) -> Generator[Line, None, None]:
@@ -125,7 +126,9 @@ class _LegacyDecoder:
         if not legacy:
             return line
         raw = line.encode(errors="surrogateescape")
-        if _NOT_WESTERN.search(raw) or not _UNDECODED.sub("", line).isascii():
+        # Part of it is valid UTF-8. That happens by chance only to a letter before punctuation.
+        mixed = any(not _BY_CHANCE.fullmatch(c.encode()) for c in _UNDECODED.sub("", line))
+        if mixed or _NOT_WESTERN.search(raw):
             raise InputError(
                 f"{where}: the text is neither UTF-8 nor, by its look, Windows-1252; "
                 "name its encoding with --encoding (such as cp1251, shift_jis or mac_roman)"

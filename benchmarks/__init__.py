@@ -1,0 +1,1 @@
+"""This client beside its peers, against a real Triton. Run `scripts/benchmark`."""

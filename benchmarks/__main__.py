@@ -1,0 +1,47 @@
+"""Run this client beside its peers against a real Triton, and print the costs and the targets."""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from benchmarks import evaluations, reporting, startup, transfers
+from benchmarks.measuring import Results
+
+_ROUNDS = 9
+_ROUNDS_OF_LONG_WORK = 3
+_WORKS = ("small", "large", "in_flight", "strings", "stream", "questions", "growth", "startup")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
+    parser.add_argument("--only", action="append", choices=_WORKS, help="repeatable")
+    parser.add_argument("--rounds", type=int, help="default: 9, or 3 of questions and growth")
+    parser.add_argument("--xquad", type=Path, help="xquad.en.json; questions needs it")
+    parser.add_argument("--every", type=int, default=6, help="take every nth question")
+    parser.add_argument("--chart", type=Path, help="a PNG to write")
+    flags = parser.parse_args()
+    if flags.xquad is None and "questions" in (flags.only or ()):
+        parser.error("questions needs --xquad")
+
+    short, long = flags.rounds or _ROUNDS, flags.rounds or _ROUNDS_OF_LONG_WORK
+    works: dict[str, Callable[[], Results]] = {
+        **{name: partial(getattr(transfers, name), short) for name in _WORKS[:5]},
+        "questions": partial(evaluations.questions, long, flags.xquad, flags.every),
+        "growth": partial(evaluations.growth, long),
+        "startup": partial(startup.startup, short),
+    }
+    results = {}
+    for name in flags.only or _WORKS:
+        if name == "questions" and flags.xquad is None:
+            print("questions: left out, as there is no --xquad\n")
+            continue
+        results[name] = works[name]()
+        print(reporting.costs_table(name, results[name]), flush=True)
+    print(reporting.targets_table(results))
+    if flags.chart:
+        reporting.draw_chart(results, flags.chart)
+
+
+if __name__ == "__main__":
+    main()

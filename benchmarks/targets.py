@@ -1,0 +1,79 @@
+"""What each work must reach, as a ratio between contenders of the same round."""
+
+from dataclasses import dataclass
+from statistics import median
+
+from benchmarks.measuring import Results
+
+
+@dataclass(frozen=True)
+class Target:
+    """`top`'s figure, over `bottom`'s if there is one, lies from `least` to `most`."""
+
+    work: str
+    title: str
+    figure: str
+    top: str
+    bottom: str | None = None
+    least: float = 0
+    most: float = float("inf")
+
+    def values(self, results: Results) -> list[float]:
+        def figures(name: str) -> list[float]:
+            return [{**vars(one), **one.notes}[self.figure] for one in results[name]]
+
+        if self.bottom is None:
+            return figures(self.top)
+        return [a / b for a, b in zip(figures(self.top), figures(self.bottom), strict=True)]
+
+    def is_met(self, results: Results) -> bool:
+        return self.least <= median(self.values(results)) <= self.most
+
+    @property
+    def bounds(self) -> str:
+        if self.most == float("inf"):
+            return f"at least {self.least:g}"
+        return f"{self.least:g} to {self.most:g}" if self.least else f"at most {self.most:g}"
+
+
+def _faster(work: str, title: str, peer: str, least: float, ours: str = "ours") -> list[Target]:
+    return [
+        Target(work, f"{title}, {kind}", "wall_ms", f"{peer}, {kind}", f"{ours}, {kind}", least)
+        for kind in ("HTTP", "gRPC")
+    ]
+
+
+def _leaner(work: str, title: str, kind: str, most: float) -> Target:
+    title = f"{title}: client CPU over tritonclient's, {kind}"
+    return Target(work, title, "cpu_ms", f"ours, {kind}", f"tritonclient, {kind}", most=most)
+
+
+_SIZES = "100,000 texts", "10,000 texts"
+TARGETS = [
+    *_faster("small", "One small request: speed over tritonclient's", "tritonclient", 1),
+    *_faster("large", "19 MB: speed over tritonclient's", "tritonclient", 1.6),
+    _leaner("large", "19 MB", "HTTP", 0.25),
+    *_faster(
+        "large",
+        "19 MB in shared memory: speed over tritonclient's socket",
+        "tritonclient",
+        8,
+        ours="ours with shared memory",
+    ),
+    *_faster("in_flight", "map, 4 in flight: speed over a plain loop's", "a plain loop", 3.7),
+    *(_leaner("strings", "4,096 strings", kind, 0.7) for kind in ("HTTP", "gRPC")),
+    _leaner("stream", "3,000 chunks", "gRPC", 1),
+    Target(
+        "questions",
+        "XQuAD: speed over FastNN's recipe",
+        "wall_ms",
+        "FastNN's recipe",
+        "ours, gRPC",
+        least=3.3,
+    ),
+    Target("questions", "XQuAD: the server's busy share", "server busy", "ours, gRPC", least=0.95),
+    Target("growth", "Ten times the data: time", "wall_ms", *_SIZES, least=9, most=11),
+    Target("growth", "Ten times the data: peak memory", "peak_mb", *_SIZES, least=0.9, most=1.1),
+    Target("startup", "Import after torch, ms", "wall_ms", "import, after torch", most=100),
+    Target("startup", "fastnn --help, ms", "wall_ms", "fastnn --help", most=300),
+]
