@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("--only", action="append", choices=_WORKS, help="repeatable")
     parser.add_argument("--rounds", type=int, help="default: 9, or 3 of questions and growth")
     parser.add_argument("--xquad", type=Path, help="xquad.en.json; questions needs it")
-    parser.add_argument("--every", type=int, default=6, help="take every nth question")
+    parser.add_argument("--every", type=int, default=3, help="take every nth question")
     parser.add_argument("--chart", type=Path, help="a PNG to write")
     flags = parser.parse_args()
     if flags.xquad is None and "questions" in (flags.only or ()):

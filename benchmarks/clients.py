@@ -1,7 +1,8 @@
 """The same three jobs, written for each client: one request, many requests and a stream.
 
-The peers get numpy arrays and give them back, so no conversion to or from torch counts against
-them. Each library is imported where it is used, so that a contender's process holds its own alone.
+A single request takes torch tensors and gives them back. The peers convert without a copy, so their
+outputs may be read-only. Each library is imported where it is used, so that a contender's process
+holds its own alone.
 """
 
 import queue
@@ -9,10 +10,12 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from typing import Any
 
 import numpy as np
+import torch
 
 from benchmarks.measuring import Operation
 
@@ -21,9 +24,15 @@ IN_FLIGHT = 4
 
 
 def _as_torch(batch: Batch) -> Batch:
-    import torch
-
     return {k: v if v.dtype == object else torch.from_numpy(v) for k, v in batch.items()}
+
+
+def _through_numpy(request: Callable[[Batch], list[Any]], batch: Batch) -> Operation:
+    if any(array.dtype == object for array in batch.values()):
+        return lambda: request(batch)
+    warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+    tensors = _as_torch(batch)
+    return lambda: list(map(torch.from_numpy, request({k: v.numpy() for k, v in tensors.items()})))
 
 
 def _rows(batch: Batch) -> list[Batch]:
@@ -87,13 +96,10 @@ class ByHand:
 
 
 def tritonclient_request(url: str, model: str, batch: Batch, binary: bool = True) -> Operation:
-    client = ByHand(url, model, binary)
-    return lambda: client.request(batch)
+    return _through_numpy(ByHand(url, model, binary).request, batch)
 
 
 def tritonclient_many(url: str, model: str, batch: Batch) -> Operation:
-    from concurrent.futures import ThreadPoolExecutor
-
     client, rows, threads = ByHand(url, model), _rows(batch), ThreadPoolExecutor(IN_FLIGHT)
     return lambda: [outputs[0] for outputs in threads.map(client.request, rows)]
 
@@ -133,7 +139,9 @@ def _closing(client: Any, operation: Callable[[], Any]) -> Operation:
 
 def pytriton_request(url: str, model: str, batch: Batch) -> Operation:
     client = _pytriton().ModelClient(url, model, lazy_init=False)
-    return lambda: [array for _, array in sorted(client.infer_batch(**batch).items())]
+    return _through_numpy(
+        lambda arrays: [array for _, array in sorted(client.infer_batch(**arrays).items())], batch
+    )
 
 
 def pytriton_many(url: str, model: str, batch: Batch) -> Operation:
@@ -155,8 +163,8 @@ def tritony_request(url: str, model: str, batch: Batch, in_flight: bool = False)
         model, url.partition("://")[2], run_async=in_flight, concurrency=IN_FLIGHT
     )
 
-    def request() -> list[Any]:
-        result = client(batch)
+    def request(arrays: Batch) -> list[Any]:
+        result = client(arrays)
         return [result] if isinstance(result, np.ndarray) else list(result)
 
-    return request
+    return _through_numpy(request, batch)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from benchmarks.clients import ByHand
 from benchmarks.measuring import Noted, Operation, Results, race
@@ -41,11 +42,15 @@ def growth(rounds: int) -> Results:
 def _timing_the_server(url: str, score: Operation) -> Operation:
     from fastnn_client import FastNNClient
 
-    server = FastNNClient(url, _MODEL).server
+    client = FastNNClient(url, _MODEL)
+    ones = torch.ones(4, 384)
+    list(client.map([(ones, ones)] * 4))  # or the first contender would warm the model for all
 
     def computing() -> float:
-        batches = (batch for entry in server.statistics() for batch in entry["batch_stats"])
-        return sum(int(batch["compute_infer"]["ns"]) for batch in batches) / 1e9
+        """Seconds so far, as the mean over the model's instances."""
+        batches = (batch for entry in client.server.statistics() for batch in entry["batch_stats"])
+        nanoseconds = sum(int(batch["compute_infer"]["ns"]) for batch in batches)
+        return nanoseconds / 1e9 / client.spec.instances
 
     def run() -> Noted:
         before, started = computing(), time.perf_counter()
@@ -69,8 +74,6 @@ def _evaluate(url: str, examples: list[Any]) -> Operation:
 
 def _by_hand(url: str, examples: list[Any], width: int | None) -> Operation:
     """Batches of 8, one at a time: padded to `width` and sent as JSON, or padded per batch."""
-    import torch
-
     from fastnn_client.processors import QuestionAnsweringProcessor
 
     client = ByHand(url, _MODEL, binary=width is None)
@@ -81,7 +84,9 @@ def _by_hand(url: str, examples: list[Any], width: int | None) -> Operation:
         for batch in processor.process_batch(examples, mini_batch_size=8):
             length = batch["input_ids"].shape[1]
             padding = ((0, 0), (0, (width or length) - length))
-            inputs = {name: np.pad(batch[name], padding) for name in ("input_ids", "attention_mask")}
+            inputs = {
+                name: np.pad(batch[name], padding) for name in ("input_ids", "attention_mask")
+            }
             logits = (torch.tensor(array[:, :length]) for array in client.request(inputs))
             outputs = dict(zip(client.names, logits, strict=True))
             answers += processor.process_output_batch(outputs, batch)

@@ -97,4 +97,6 @@ def _fingerprint(answer: Any) -> str:
         return str({name: round(score, 6) for name, score in answer.items()})
     array = np.concatenate([np.asarray(part).ravel() for part in answer])
     raw = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
-    return f"{array.size} values of {array.dtype}, hashing to {hashlib.sha256(raw).hexdigest()[:16]}"
+    return (
+        f"{array.size} values of {array.dtype}, hashing to {hashlib.sha256(raw).hexdigest()[:16]}"
+    )

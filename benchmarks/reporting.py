@@ -48,7 +48,9 @@ def draw_chart(results: Mapping[str, Results], path: Path) -> None:
     panels = figure.subplots(len(works), height_ratios=heights, squeeze=False)[:, 0]
     for work, panel in zip(works, panels, strict=True):
         scale, unit = (1e3, "s") if work == "questions" else (1, "ms")
-        times = {n: median(r.wall_ms for r in rounds) / scale for n, rounds in results[work].items()}
+        times = {
+            n: median(r.wall_ms for r in rounds) / scale for n, rounds in results[work].items()
+        }
         names = sorted(times, key=times.__getitem__, reverse=True)
         colours = ["#00796b" if name.startswith("ours") else "#b0bec5" for name in names]
         bars = panel.barh(names, [times[name] for name in names], color=colours)

@@ -28,7 +28,9 @@ class Usage(NamedTuple):
     @classmethod
     def now(cls) -> "Usage":
         process = psutil.Process()
-        return cls(round(process.memory_info().rss / 1e6, 1), process.num_threads(), process.num_fds())
+        return cls(
+            round(process.memory_info().rss / 1e6, 1), process.num_threads(), process.num_fds()
+        )
 
 
 def _send(client: FastNNClient, numbers: range, counts: Counter[str]) -> None:
@@ -96,7 +98,9 @@ def soak(protocol: str, requests: int, kills: int, shared_memory: bool) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--protocol", action="append", choices=["http", "grpc"], help="default: both")
+    parser.add_argument(
+        "--protocol", action="append", choices=["http", "grpc"], help="default: both"
+    )
     parser.add_argument("--requests", type=int, default=100_000)
     parser.add_argument("--kills", type=int, default=20, help="at least 2")
     parser.add_argument("--shared-memory", action="store_true")

@@ -1,11 +1,13 @@
 """The time before any work: an import, and the command's help."""
 
+import compileall
 import resource
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import fastnn_client
 from benchmarks.measuring import Results, Round
 
 _IMPORT = """
@@ -17,6 +19,7 @@ print(time.perf_counter() - wall, time.process_time() - cpu)
 
 
 def startup(rounds: int) -> Results:
+    compileall.compile_dir(Path(fastnn_client.__file__).parent, quiet=1)  # as pip does on install
     results: Results = {"import, after torch": [], "fastnn --help": []}
     for _ in range(rounds):
         wall, cpu = map(float, subprocess.check_output([sys.executable, "-c", _IMPORT]).split())

@@ -1,5 +1,6 @@
 """One batch's way to the model and back: bind, split, send, retry, join."""
 
+from collections.abc import Awaitable
 from functools import partial
 from typing import Any
 
@@ -90,6 +91,5 @@ async def _send(session: Session, prepared: Prepared, version: str, deadline: De
         crew.close()
 
 
-async def _send_piece(session: Session, message: Request, deadline: Deadline) -> Reply:
-    attempt = partial(session.replicas.run, exchange, message, deadline)
-    return await session.retrying(attempt, deadline)
+def _send_piece(session: Session, message: Request, deadline: Deadline) -> Awaitable[Reply]:
+    return session.retrying(partial(session.replicas.run, exchange, message, deadline), deadline)

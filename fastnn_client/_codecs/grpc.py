@@ -6,7 +6,7 @@ times, are appended to that header and cut out of it as raw fields.
 
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError
@@ -25,15 +25,39 @@ from fastnn_client._codecs.tensors import (
 from fastnn_client._values.errors import ProtocolError
 from fastnn_client._values.messages import Parameters, Placement, Reply, Request
 
-_RAW_INPUT_TAG = b"\x3a"  # field 7, length-delimited
+_RAW_INPUT_TAG = 0x3A  # field 7, length-delimited
 _RAW_OUTPUT_TAG = 0x32  # field 6
 _STREAM_ERROR_TAG = 0x0A  # field 1
 _STREAM_RESPONSE_TAG = 0x12  # field 2
 _REMEMBERED_HEADER_BYTES = 4096
+_REMEMBERED_OUTLINES = 256
+_NO_SPAN = slice(0)
 _FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 
 
-def encode_request(request: Request) -> bytes:
+class _Outline(NamedTuple):
+    """A reply without its tensors' bytes, which lie at `spans`. `frames` is all the rest."""
+
+    frames: list[tuple[slice, bytes]]
+    model: str
+    version: str
+    layouts: tuple[Layout, ...]
+    parameters: Parameters
+    spans: list[slice]
+
+    def describes(self, view: memoryview) -> bool:
+        for span, frame in self.frames:  # noqa: SIM110 - a generator would double the cost
+            if view[span].tobytes() != frame:
+                return False
+        return True
+
+
+# By a message's length, as a model's replies mostly differ only in their tensors' bytes.
+_outlines: dict[int, _Outline] = {}
+
+
+def encode_request(request: Request) -> list[Buffer]:
+    """The message's parts."""
     shapes = tuple([(t.name, t.datatype, t.array.shape) for t in request.inputs])
     if request.parameters or request.placed_inputs or request.placed_outputs:
         header = _full_header(request, shapes)
@@ -43,32 +67,27 @@ def encode_request(request: Request) -> bytes:
     for tensor in request.inputs:
         if tensor.name not in request.placed_inputs:
             raw = encode_tensor(tensor)
-            parts += (_RAW_INPUT_TAG, _varint(len(raw)), raw)
-    return b"".join(parts)
+            parts += (_raw_input_start(len(raw)), raw)
+    return parts
 
 
 def decode_reply(message: Buffer, placed: Mapping[str, Placement]) -> Reply:
     view = memoryview(message)
-    described, raws = [], []
-    for tag, start, content, end in _fields(view):
-        if tag == _RAW_OUTPUT_TAG:
-            raws.append(view[content:end])
-        else:
-            described.append(view[start:end])
-    header = b"".join(described)
-    decode = _remembered if len(header) <= _REMEMBERED_HEADER_BYTES else _decode_header
-    model, version, layouts, parameters = decode(header)
+    outline = _outlines.get(len(view))
+    if outline is None or not outline.describes(view):
+        outline = _read_outline(view)
+    _, model, version, layouts, parameters, spans = outline
 
-    if placed and len(raws) < len(layouts):  # servers differ on whether placed outputs get a field
-        unplaced = iter(raws)
-        raws = [view[:0] if o.name in placed else next(unplaced, view[:0]) for o in layouts]
-    if len(raws) != len(layouts):
-        raise ProtocolError(f"the reply has {len(layouts)} outputs, and data for {len(raws)}")
+    if placed and len(spans) < len(layouts):  # servers differ on whether placed outputs get a field
+        unplaced = iter(spans)
+        spans = [_NO_SPAN if o.name in placed else next(unplaced, _NO_SPAN) for o in layouts]
+    if len(spans) != len(layouts):
+        raise ProtocolError(f"the reply has {len(layouts)} outputs, and data for {len(spans)}")
     outputs = [
         decode_placed(layout, placed[layout.name].memory)
         if layout.name in placed
-        else decode_tensor(layout, raw)
-        for layout, raw in zip(layouts, raws, strict=True)
+        else decode_tensor(layout, view[span])
+        for layout, span in zip(layouts, spans, strict=True)
     ]
     return Reply(model, version, tuple(outputs), parameters)
 
@@ -134,6 +153,23 @@ def _set_parameters(message: Any, parameters: Parameters) -> None:
         setattr(message.parameters[name], field, value)
 
 
+def _read_outline(view: memoryview) -> _Outline:
+    described, spans = [], []
+    for tag, start, content, end in _fields(view):
+        if tag == _RAW_OUTPUT_TAG:
+            spans.append(slice(content, end))
+        else:
+            described.append(view[start:end])
+    starts, ends = [0, *(s.stop for s in spans)], [*(s.start for s in spans), len(view)]
+    frames = [(slice(a, b), bytes(view[a:b])) for a, b in zip(starts, ends, strict=True) if a < b]
+    outline = _Outline(frames, *_decode_header(b"".join(described)), spans)
+    if sum(len(frame) for _, frame in frames) <= _REMEMBERED_HEADER_BYTES:
+        if len(_outlines) >= _REMEMBERED_OUTLINES:
+            _outlines.clear()
+        _outlines[len(view)] = outline
+    return outline
+
+
 def _decode_header(header: bytes) -> tuple[str, str, tuple[Layout, ...], Parameters]:
     try:
         response = service_pb2.ModelInferResponse.FromString(header)
@@ -148,16 +184,13 @@ def _decode_header(header: bytes) -> tuple[str, str, tuple[Layout, ...], Paramet
     return response.model_name, response.model_version, layouts, parameters
 
 
-_remembered = lru_cache(maxsize=256)(_decode_header)
-
-
-def _varint(number: int) -> bytearray:
-    digits = bytearray()
-    while number > 0x7F:
-        digits.append(number & 0x7F | 0x80)
-        number >>= 7
-    digits.append(number)
-    return digits
+@lru_cache(maxsize=256)
+def _raw_input_start(length: int) -> bytes:
+    digits = []
+    while length > 0x7F:
+        digits.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([_RAW_INPUT_TAG, *digits, length])
 
 
 def _read_varint(view: memoryview, position: int) -> tuple[int, int]:

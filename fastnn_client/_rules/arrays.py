@@ -25,10 +25,14 @@ def to_array(value: Any, datatype: str) -> Array:
     if datatype == "BYTES":
         return _text_array(value)
     if isinstance(value, torch.Tensor):
-        value = _from_torch(value)
-        if value.dtype == torch.bfloat16:
-            return _from_bfloat16(value.view(torch.int16).numpy(), datatype)
-        return cast(value.numpy(), datatype)
+        try:
+            array = value.numpy()  # torch's own checks are quicker than asking first
+        except (TypeError, RuntimeError):
+            value = _from_torch(value)
+            if value.dtype == torch.bfloat16:
+                return _from_bfloat16(value.view(torch.int16).numpy(), datatype)
+            array = value.numpy()
+        return cast(array, datatype)
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InputError("it has masked values: fill them first")
     if hasattr(value, "__array__"):

@@ -13,9 +13,9 @@ from fastnn_client._values.limits import NESTING_DEPTH
 
 def unpack(batch: Any) -> Mapping[Any, Any] | tuple[Any, ...]:
     """A batch as values by name, or by position."""
-    if isinstance(batch, dict | Mapping):
+    if isinstance(batch, (dict, Mapping)):
         return batch
-    if isinstance(batch, tuple | list):
+    if isinstance(batch, (tuple, list)):
         return tuple(batch)
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         return {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}

@@ -47,23 +47,26 @@ class Binder:
     def bind(self, batch: Any) -> Bound:
         values = unpack(batch)
         chosen = self._by_position(values) if isinstance(values, tuple) else self._by_name(values)
-        declared = [entry for entry in self.spec.inputs if entry.name in chosen]
-        if len(declared) < len(self.spec.inputs):
+        if len(chosen) < len(self.spec.inputs):
             self._check_missing(chosen, values)
-        tensors = [_convert(entry, chosen[entry.name]) for entry in declared]
+        names, tensors, given = [], [], []
+        for declared in self.spec.inputs:
+            if declared.name in chosen:
+                tensor = _convert(declared, chosen[declared.name])
+                names.append(declared.name)
+                tensors.append(tensor)
+                given.append(tensor.array.shape)
 
-        key = tuple([(tensor.name, tensor.array.shape) for tensor in tensors])
+        key = (*names, *given)
         if (fitted := self._fitted.get(key)) is None:
-            given = [(entry, t.array.shape) for entry, t in zip(declared, tensors, strict=True)]
             if len(self._fitted) >= _REMEMBERED_SHAPES:
                 self._fitted.clear()
-            fitted = self._fitted[key] = fit_shapes(self.spec, given)
+            used = [declared for declared in self.spec.inputs if declared.name in chosen]
+            fitted = self._fitted[key] = fit_shapes(self.spec, list(zip(used, given, strict=True)))
         shapes, rows, bare = fitted
-        inputs = [
-            tensor if tensor.array.shape == shape else reshape(tensor, shape)
-            for tensor, shape in zip(tensors, shapes, strict=True)
-        ]
-        return Bound(tuple(inputs), rows, bare)
+        return Bound(
+            tuple(tensors if shapes == given else map(reshape, tensors, shapes)), rows, bare
+        )
 
     def select_outputs(self, wanted: Sequence[str] | str | None) -> tuple[str, ...]:
         """The model's names for the outputs asked for; none stands for all."""
@@ -144,7 +147,7 @@ def _convert(declared: TensorSpec, value: Any) -> Tensor:
     try:
         array = to_array(value, declared.datatype)
         if (
-            isinstance(value, list | tuple)
+            isinstance(value, (list, tuple))
             and array.ndim == 2
             and array.size > 1
             and isinstance(value[0], torch.Tensor)

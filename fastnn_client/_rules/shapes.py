@@ -48,6 +48,8 @@ def fit_shapes(
 def reshape(tensor: Tensor, shape: Shape) -> Tensor:
     """Give a tensor the shape that `fit_shapes` chose. A scalar is repeated."""
     array = tensor.array
+    if array.shape == shape:
+        return tensor
     array = array.reshape(shape) if array.ndim else np.broadcast_to(array, shape)
     return Tensor(tensor.name, tensor.datatype, array)
 

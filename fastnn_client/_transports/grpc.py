@@ -9,7 +9,7 @@ from fastnn_client._codecs import grpc_queries
 from fastnn_client._codecs.statuses import grpc_error
 from fastnn_client._rules.arguments import HeaderList, Headers, current_headers, without_secrets
 from fastnn_client._transports.deadline import Deadline
-from fastnn_client._transports.grpc_channels import Channel, Messages
+from fastnn_client._transports.grpc_channels import Body, Channel, Messages
 from fastnn_client._values.endpoint import Endpoint
 from fastnn_client._values.errors import FastNNError
 from fastnn_client._values.messages import Answer, Query, Reply, Request
@@ -36,13 +36,13 @@ class GrpcTransport:
         return _Responses(messages, self._server, headers)
 
     async def ask(self, query: Query, deadline: Deadline) -> Answer:
-        message = await self._call(query.method, grpc_queries.encode_query(query), deadline)
+        message = await self._call(query.method, [grpc_queries.encode_query(query)], deadline)
         return grpc_queries.decode_answer(query, message)
 
     async def close(self) -> None:
         await self._channel.close()
 
-    async def _call(self, method: str, body: bytes, deadline: Deadline) -> bytes:
+    async def _call(self, method: str, body: Body, deadline: Deadline) -> bytes:
         headers = current_headers(self._headers)
         try:
             return await self._channel.call(self._service + method, body, headers, deadline)

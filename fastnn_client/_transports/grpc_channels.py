@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import grpc
 
+from fastnn_client._codecs.tensors import Buffer
 from fastnn_client._rules.arguments import HeaderList
 from fastnn_client._transports.deadline import CONNECT_SECONDS, Deadline
 from fastnn_client._transports.tls import pem_files
@@ -14,11 +15,18 @@ from fastnn_client._values import limits
 from fastnn_client._values.endpoint import Endpoint
 from fastnn_client._values.errors import TransportError
 
+Body = list[Buffer]  # a message's parts
+
+_LARGE_BYTES = 2**20
 _OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.max_send_message_length", limits.MESSAGE_BYTES),
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
     ("grpc.max_metadata_size", limits.HTTP_HEAD_BYTES),  # a model's traceback travels there
     ("grpc.enable_retries", 0),
+    # Filters that we do not use cost a twentieth of a small request. Deadlines must stay.
+    ("grpc.minimal_stack", 1),
+    ("grpc.enable_deadline_checking", 1),
+    ("grpc.enable_channelz", 0),
     ("grpc.enable_http_proxy", 0),
     # A fixed window, or gRPC would grow it and buffer ever more of a stream for a slow reader.
     ("grpc.http2.bdp_probe", 0),
@@ -40,10 +48,10 @@ class Messages(Protocol):
 
 class Channel(Protocol):
     async def call(
-        self, path: str, body: bytes, headers: HeaderList, deadline: Deadline
+        self, path: str, body: Body, headers: HeaderList, deadline: Deadline
     ) -> bytes: ...
 
-    def open(self, path: str, body: bytes, headers: HeaderList, deadline: Deadline) -> Messages:
+    def open(self, path: str, body: Body, headers: HeaderList, deadline: Deadline) -> Messages:
         """Send one message and half-close, so that the call ends when the answers do."""
 
     async def close(self) -> None: ...
@@ -65,28 +73,31 @@ class BlockingChannel:
         self._channel = _connect(grpc, endpoint, [*_OPTIONS, ("SingleThreadedUnaryStream", 1)])
         self._methods: dict[str, Any] = {}
 
-    async def call(self, path: str, body: bytes, headers: HeaderList, deadline: Deadline) -> bytes:
+    async def call(self, path: str, body: Body, headers: HeaderList, deadline: Deadline) -> bytes:
         cancellation, seconds = deadline.cancellation, deadline.remaining()
         try:
             if path not in self._methods:
                 self._methods[path] = self._channel.unary_unary(path)
-            if cancellation is None:
-                answer: bytes = self._methods[path](body, seconds, headers or None)
+            if cancellation is None and sum(map(len, body)) < _LARGE_BYTES:
+                answer: bytes = self._methods[path](b"".join(body), seconds, headers or None)
                 return answer
-            # On the wire a stream of one message is the same call, and it can be cancelled.
-            call = self._channel.unary_stream(path)(body, seconds, headers or None)
+            # On the wire a stream of one message is the same call. It can be cancelled, and it
+            # frees the request's memory in time for the reply to reuse it.
+            call = self._channel.unary_stream(path)(b"".join(body), seconds, headers or None)
         except ValueError as error:
             raise TransportError(str(error)) from None  # closed meanwhile
-        cancellation.watch(call.cancel)
+        if cancellation:
+            cancellation.watch(call.cancel)
         try:
             return b"".join(call)
         finally:
-            cancellation.unwatch(call.cancel)
+            if cancellation:
+                cancellation.unwatch(call.cancel)
             call.cancel()
 
-    def open(self, path: str, body: bytes, headers: HeaderList, deadline: Deadline) -> Messages:
+    def open(self, path: str, body: Body, headers: HeaderList, deadline: Deadline) -> Messages:
         try:
-            call = self._channel.unary_stream(path)(body, None, headers or None)
+            call = self._channel.unary_stream(path)(b"".join(body), None, headers or None)
         except ValueError as error:
             raise TransportError(str(error)) from None
         return _BlockingMessages(call, deadline)
@@ -143,19 +154,23 @@ class AsyncChannel:
         self._channel = _connect(grpc.aio, endpoint, _OPTIONS)
         self._closed = False
 
-    async def call(self, path: str, body: bytes, headers: HeaderList, deadline: Deadline) -> bytes:
+    async def call(self, path: str, body: Body, headers: HeaderList, deadline: Deadline) -> bytes:
         self._check_open()
         method = self._channel.unary_unary(path)
         try:
-            answer: bytes = await method(body, timeout=deadline.remaining(), metadata=headers)
+            answer: bytes = await method(
+                b"".join(body), timeout=deadline.remaining(), metadata=headers
+            )
         except asyncio.CancelledError:
             self._check_open()  # closing the channel cancels its calls, not the caller's task
             raise
         return answer
 
-    def open(self, path: str, body: bytes, headers: HeaderList, deadline: Deadline) -> Messages:
+    def open(self, path: str, body: Body, headers: HeaderList, deadline: Deadline) -> Messages:
         self._check_open()
-        return _AsyncMessages(self._channel.unary_stream(path)(body, metadata=headers), deadline)
+        return _AsyncMessages(
+            self._channel.unary_stream(path)(b"".join(body), metadata=headers), deadline
+        )
 
     async def close(self) -> None:
         self._closed = True

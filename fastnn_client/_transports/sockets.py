@@ -5,6 +5,7 @@ import contextlib
 import select
 import socket
 import ssl
+import sys
 from collections.abc import Awaitable
 from typing import Protocol, TypeVar
 
@@ -15,6 +16,7 @@ from fastnn_client._values.endpoint import Endpoint
 _Result = TypeVar("_Result")
 _READ_BYTES = 2**16
 _WRITE_BYTES = 2**20
+_GATHERED_BYTES = 2**19
 
 
 class Socket(Protocol):
@@ -22,7 +24,8 @@ class Socket(Protocol):
 
     async def receive(self, deadline: Deadline) -> bytes: ...
 
-    async def receive_into(self, memory: memoryview, deadline: Deadline) -> int: ...
+    async def receive_into(self, memory: memoryview, deadline: Deadline) -> int:
+        """Receive part of what fills `memory`, all of which the peer has announced."""
 
     def is_idle(self) -> bool:
         """Whether the peer has neither closed it nor sent anything unasked."""
@@ -48,6 +51,7 @@ def _is_readable(descriptor: int) -> bool:
 class BlockingSocket:
     def __init__(self, connected: socket.socket) -> None:
         self._socket = connected
+        self._can_gather = sys.platform == "linux" and not isinstance(connected, ssl.SSLSocket)
 
     @classmethod
     async def connect(
@@ -78,10 +82,17 @@ class BlockingSocket:
 
     async def receive_into(self, memory: memoryview, deadline: Deadline) -> int:
         self._socket.settimeout(deadline.remaining())
+        # Triton writes 16 KB at a time, and waking for each costs more than the copy.
+        gathers = self._can_gather and len(memory) > _GATHERED_BYTES
+        if gathers:
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _GATHERED_BYTES)
         try:
             return self._socket.recv_into(memory)
         except TimeoutError:
             raise deadline.missed() from None
+        finally:
+            if gathers:
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
 
     def is_idle(self) -> bool:
         return not _is_readable(self._socket.fileno())

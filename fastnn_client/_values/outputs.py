@@ -1,6 +1,6 @@
 """What a request gives back."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,12 @@ class Outputs(Mapping[str, Any]):
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors)
+
+    def values(self) -> ValuesView[Any]:
+        return self._tensors.values()
+
+    def items(self) -> ItemsView[str, Any]:
+        return self._tensors.items()
 
     def __len__(self) -> int:
         return len(self._tensors)
@@ -113,8 +119,9 @@ def outputs_from(
             pinned = device.type == "cuda"
             value = (value.pin_memory() if pinned else value).to(device)
         arrived[name] = value
+    outputs = Outputs.__new__(Outputs)
     declared = {mine: arrived.pop(name) for name, mine in names.items() if name in arrived}
-    outputs = Outputs(declared | arrived if arrived else declared)
+    outputs._tensors = declared | arrived if arrived else declared
     outputs._reply, outputs._render = reply, render
     outputs.model_version, outputs.request_seconds = reply.version, seconds
     return outputs

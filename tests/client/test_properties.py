@@ -112,7 +112,7 @@ def test_requests_equal_tritonclients(array):
     assert json.loads(header) == json.loads(body[:size])
     assert b"".join(buffers) == (body[size:] if size else b"")
 
-    message = service_pb2.ModelInferRequest.FromString(grpc.encode_request(request))
+    message = service_pb2.ModelInferRequest.FromString(b"".join(grpc.encode_request(request)))
     assert (message.inputs[0].datatype, tuple(message.inputs[0].shape)) == (datatype, array.shape)
     assert list(message.raw_input_contents) == [reference_bytes(array)]
 
@@ -139,7 +139,8 @@ def test_events_survive_any_cut(cuts):
     assert values == [[1, 2], [b"\xff\xc3\xa9"]]
 
 
-WORDS = "outputs inputs name datatype shape parameters binary_data_size data y s error versions INT8 FP32 BYTES input dims"
+WORDS = """outputs inputs name datatype shape parameters binary_data_size data y s error versions
+INT8 FP32 BYTES input dims"""
 words = st.sampled_from(WORDS.split())
 documents = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | words | st.just("\ud800"),
