@@ -15,6 +15,16 @@ from fastnn_client.processors.batches import Batch, Row, split_outputs
 from fastnn_client.processors.examples import LABEL_KEYS, blame, name_example
 
 _NAMED_EXAMPLES = 8
+_MOST_IN_FLIGHT = 32
+
+
+def _usual_concurrency(client: FastNNClient) -> int:
+    """For each instance, one request that runs and one that waits.
+
+    Triton's dynamic batcher cannot join a third of another length, and spins while it holds one.
+    """
+    replicas = 1 if isinstance(client.url, str) else len(client.url)
+    return min(2 * client.spec.instances * replicas, _MOST_IN_FLIGHT)
 
 
 @dataclass
@@ -49,7 +59,8 @@ class Pipeline:
                 f"expected a processor after the examples, not {type(processor).__name__}"
             )
         self.processor = processor.for_model(client)
-        self.requests = Requests(client, concurrency, output)
+        in_flight = _usual_concurrency(client) if concurrency is None else concurrency
+        self.requests = Requests(client, in_flight, output)
         self._budget = Budget.of(client.spec, self.processor, batch_tokens)
         # A processor with its own process_output_batch decodes here as it does by hand. That
         # takes whole examples, which a batch is only sure to hold if each is one row.

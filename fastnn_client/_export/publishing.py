@@ -30,8 +30,10 @@ def describe(
     max_batch_size: int,
     origin: Mapping[str, str | None],
 ) -> ModelConfig:
-    # No name, so that the folder can be renamed; no instance group, so that a GPU is used if there.
+    # No name, so that the folder can be renamed.
     config = model_config_pb2.ModelConfig(backend=backend, max_batch_size=max_batch_size)
+    # No kind, so each GPU gets one. On a CPU, the default of two would fight for the same cores.
+    config.instance_group.add(count=1)
     for entries, ports in ((config.input, inputs), (config.output, outputs)):
         for port in ports:
             if "__" in port.name and backend == "pytorch":

@@ -200,3 +200,14 @@ def test_fuzzed_protobuf_raises_only_our_errors(changes, length):
     with contextlib.suppress(FastNNError):
         reply = grpc.decode_stream_reply(bytes(message[:length]))
         assert all(isinstance(tensor.array, np.ndarray) for tensor in reply.outputs)
+
+
+def test_replies_of_one_length_are_not_mistaken_for_each_other():
+    for version, name, cut in [("1", "a", 1), ("2", "a", 1), ("2", "b", 1), ("2", "b", 2)] * 2:
+        parts = [b"\x01\x02\x03"[:cut], b"\x01\x02\x03"[cut:]]
+        message = service_pb2.ModelInferResponse(model_version=version, raw_output_contents=parts)
+        for label, part in zip((name, "z"), parts, strict=True):
+            message.outputs.add(name=label, datatype="UINT8", shape=[len(part)])
+        reply = grpc.decode_reply(message.SerializeToString(), {})
+        assert (reply.version, reply.outputs[0].name) == (version, name)
+        assert [tensor.array.tobytes() for tensor in reply.outputs] == parts

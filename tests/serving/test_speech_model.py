@@ -9,6 +9,7 @@ import transformers as hf
 from scipy.signal import resample_poly
 from serving.reference_client import eventually, is_working, stream
 
+from fastnn_client import FastNNClient
 from fastnn_client._serving.resolve import serve_model
 
 pytestmark = pytest.mark.full
@@ -24,9 +25,10 @@ def server():
 
 
 def test_whisper_gets_the_words_back_from_a_chunk_per_sentence(server):
-    chunks = list(stream(server, "tts", {"text": TEXT}))
-    assert [chunk["sample_rate"].tolist() for chunk in chunks] == [[22050]] * 3
-    audio = resample_poly(np.concatenate([chunk["audio"] for chunk in chunks]), 16000, 22050)
+    with FastNNClient(server.grpc_url, "tts") as client:
+        chunks = list(client.speak(TEXT))
+    assert [chunk.sample_rate for chunk in chunks] == [22050] * 3
+    audio = resample_poly(np.concatenate([chunk.samples for chunk in chunks]), 16000, 22050)
     processor = hf.WhisperProcessor.from_pretrained("openai/whisper-tiny")
     model = hf.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
     features = processor(audio, sampling_rate=16000, return_tensors="pt").input_features

@@ -15,6 +15,7 @@ from serving.reference_client import eventually, is_working, stream, stream_http
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tritonclient.utils import InferenceServerException
 
+from fastnn_client import FastNNClient
 from fastnn_client._serving.resolve import serve_model
 
 PROMPT = "Once upon a time"
@@ -90,6 +91,14 @@ def test_greedy_text_equals_transformers_own_over_both_protocols(llm):
     assert "".join(event["text_output"] for event in events) == expected
 
 
+@pytest.mark.parametrize("url", ["grpc_url", "http_url"])
+def test_generate_gives_transformers_own_text(llm, url):
+    with FastNNClient(getattr(llm.server, url), llm.name) as client:
+        answer = client.generate(PROMPT, max_tokens=20)
+        assert "".join(answer) == answer.text == llm.reference(20)
+    assert (answer.finish_reason, answer.total_tokens) == ("length", llm.ids.shape[1] + 20)
+
+
 def test_without_stream_there_is_one_response_that_repeats_the_prompt(llm):
     body = {"text_input": PROMPT, "parameters": {"max_tokens": 12}}
     [event] = stream_http(llm.server, llm.name, body)
@@ -159,19 +168,21 @@ def test_a_second_client_does_not_wait_and_leaving_stops_the_model(llm, read):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("read", [stream, stream_http])
-def test_leaving_stops_the_model_within_a_few_tokens(llm, read):
+@pytest.mark.parametrize("url", ["grpc_url", "http_url"])
+def test_a_break_stops_the_model_within_a_few_tokens(llm, url):
     def cancellations():
         return re.findall(r"cancelled after (\d+) tokens", llm.server.log_path.read_text())
 
     earlier = len(cancellations())
-    with closing(read(llm.server, llm.name, llm.request(max_tokens=500))) as chunks:
-        for _ in range(3):
-            next(chunks)
-    eventually(lambda: len(cancellations()) > earlier)
-    print("TOKENS", cancellations())
+    with FastNNClient(getattr(llm.server, url), llm.name) as client:
+        answer = client.generate(PROMPT, max_tokens=500)
+        for _ in answer:
+            if answer.completion_tokens >= 3:
+                break
+        eventually(lambda: len(cancellations()) > earlier)
+    wasted = int(cancellations()[-1]) - answer.completion_tokens
     # The tiny model makes a token in less time than a cancellation takes to travel.
-    assert int(cancellations()[-1]) < (10 if llm.name == "llm" else 500)
+    assert wasted < (7 if llm.name == "llm" else 490)
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,62 @@
+import json
+import wave
+
+import pytest
+from client.test_generate import SIGNATURES
+from client.zoo import DECOUPLED, write_model
+
+from fastnn_client import LocalTriton
+
+
+@pytest.fixture(scope="module")
+def parrot(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("parrot")
+    write_model(folder, "llm", "parrot", *SIGNATURES["vllm"], DECOUPLED)
+    with LocalTriton(folder) as server:
+        yield server
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_every_flag_reaches_the_model(fastnn, parrot, protocol):
+    options = {"max_tokens": 9, "temperature": 0.5, "top_k": 3, "top_p": 0.75, "seed": 7}
+    options["frequency_penalty"] = 0.25
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    url = getattr(parrot, f"{protocol}_url")
+    run = fastnn("generate", "Hi 🙂", "--url", url, "--stop", "a", "--stop", "b", *flags)
+    sent = json.loads(run.out)
+    assert sent["text_input"] == ["Hi 🙂"]
+    assert json.loads(sent["sampling_parameters"][0]) == {**options, "stop": ["a", "b"]}
+    assert run.err.startswith("finish reason: length, 5 prompt tokens")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", "What?", "--image", "absent.png"], "absent.png"),
+        (["generate", "Hi", "--model", "simple"], "no text model"),
+        (["speak", " "], "no text"),
+        (["speak", "Hi", "-o", "absent/a.wav"], "--output"),
+        (["speak", "Hi", "--model", "simple"], "cannot tell the text input"),
+    ],
+)
+def test_a_mistake_is_one_line(fastnn, arguments, message):
+    assert message in fastnn(*arguments).failure()
+
+
+@pytest.mark.full
+def test_the_bundled_llm_chats(fastnn):
+    run = fastnn("generate", "--chat", "What is the capital of France?", "--max-tokens", 12)
+    assert "Paris" in run.out
+
+
+@pytest.mark.full
+def test_the_bundled_vlm_sees_a_cat(fastnn, shared_data):
+    run = fastnn("generate", "What animal is this?", "--image", shared_data / "images/chelsea.png")
+    assert "cat" in run.out.lower()
+
+
+@pytest.mark.full
+def test_speak_writes_a_wav(fastnn):
+    assert fastnn("speak", "Good morning. It is raining.", "-o", "a.wav").code == 0
+    with wave.open("a.wav") as wav:
+        assert 1 < wav.getnframes() / wav.getframerate() < 5
