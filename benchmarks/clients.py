@@ -111,7 +111,7 @@ def tritonclient_stream(url: str, model: str, batch: Batch) -> Operation:
         arrived: queue.Queue[Any] = queue.Queue()
         hand.client.start_stream(lambda result, error: arrived.put(result or error))
         hand.client.async_stream_infer(model, hand.inputs(batch), enable_empty_final_response=True)
-        chunks = []
+        chunks: list[Any] = []
         while True:
             result = arrived.get()
             if result.get_response().parameters["triton_final_response"].bool_param:

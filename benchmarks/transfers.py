@@ -34,7 +34,10 @@ def small(rounds: int) -> Results:
     batch = {"INPUT0": first, "INPUT1": second}
     with LocalTriton(models=["simple"]) as server:
         recipe = partial(clients.tritonclient_request, server.http_url, "simple", batch, False)
-        contenders = {**_requesters(server, "simple", batch), "FastNN's recipe": recipe}
+        contenders: dict[str, Contender] = {
+            **_requesters(server, "simple", batch),
+            "FastNN's recipe": recipe,
+        }
         return race(contenders, rounds=rounds, repeats=300, answer=[first + second, first - second])
 
 
@@ -58,7 +61,7 @@ def in_flight(rounds: int) -> Results:
     batch = {"x": np.arange(64 * 16, dtype=np.int32).reshape(64, 16)}
     with LocalTriton(MODELS, models=["slow"]) as server:
         grpc = server.grpc_url, "slow", batch
-        contenders = {
+        contenders: dict[str, Contender] = {
             **_over_both(server, "ours", clients.ours_many, "slow", batch),
             **_over_both(server, "a plain loop", clients.ours_many, "slow", batch, False),
             "tritonclient, gRPC": partial(clients.tritonclient_many, *grpc),
@@ -73,7 +76,7 @@ def stream(rounds: int) -> Results:
     batch = {"count": np.array([[3000]], np.int32)}
     with LocalTriton(MODELS, models=["chunks"]) as server:
         grpc = server.grpc_url, "chunks", batch
-        contenders = {
+        contenders: dict[str, Contender] = {
             **_over_both(server, "ours", clients.ours_stream, "chunks", batch),
             "tritonclient, gRPC": partial(clients.tritonclient_stream, *grpc),
             "PyTriton, gRPC": partial(clients.pytriton_stream, *grpc),

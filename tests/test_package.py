@@ -13,7 +13,11 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PACKAGED = {"fastnn_client": "", "processors": "processors/", "model_repository": "model_repository/"}
+PACKAGED = {
+    "fastnn_client": "",
+    "processors": "processors/",
+    "model_repository": "model_repository/",
+}
 
 
 def run(*command, **options):

@@ -21,7 +21,9 @@ RETURNED = (streams.Stream, generations.Generation, sequences.Sequence, server.S
 
 def arguments(function):
     signature = inspect.signature(function)
-    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"]
+    bare = [
+        p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"
+    ]
     return str(signature.replace(parameters=bare, return_annotation=signature.empty))
 
 
@@ -60,7 +62,9 @@ def test_the_public_names_are_those_listed():
 def test_the_reference_has_every_export():
     pages = (Path(__file__).parents[1] / "docs/reference").iterdir()
     shown = set(re.findall(r"^::: (\S+)", "".join(page.read_text() for page in pages), re.M))
-    assert not {f"{module.__name__}.{name}" for module in MODULES for name in module.__all__} - shown
+    assert (
+        not {f"{module.__name__}.{name}" for module in MODULES for name in module.__all__} - shown
+    )
 
 
 def test_importing_the_client_loads_no_transformers_and_no_network_library():

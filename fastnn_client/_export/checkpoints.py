@@ -38,10 +38,6 @@ _RESNET_KEYS = {
 }
 
 
-def find_task(checkpoint: str | os.PathLike[str]) -> str:
-    return find_origin(checkpoint).task()
-
-
 def load_model(
     checkpoint: str | os.PathLike[str], task: str | None = None, trust_remote_code: bool = False
 ) -> torch.nn.Module:

@@ -14,7 +14,9 @@ def cast(array: Array, datatype: str) -> Array:
     if array.dtype == target and datatype != "BF16":
         return array
     if array.dtype.kind not in "biuf":
-        raise InputError(f"expected {'real ' * (array.dtype.kind == 'c')}numbers, got {array.dtype}")
+        raise InputError(
+            f"expected {'real ' * (array.dtype.kind == 'c')}numbers, got {array.dtype}"
+        )
     if array.size == 0:
         return np.empty(array.shape, target)
     with np.errstate(all="ignore"):

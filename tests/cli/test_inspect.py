@@ -22,7 +22,9 @@ def test_without_a_url_it_shows_the_bundled_models(fastnn):
 
 
 def test_a_misspelt_model_lists_those_that_exist(fastnn, server):
-    assert "classifier (version 1)" in fastnn("inspect", "clasifier", "-u", server.grpc_url).failure()
+    assert (
+        "classifier (version 1)" in fastnn("inspect", "clasifier", "-u", server.grpc_url).failure()
+    )
 
 
 def test_the_version(fastnn):

@@ -13,8 +13,9 @@ from serving.reference_client import infer
 from fastnn_client import InputError, LocalTriton, export_model
 from fastnn_client._export import origin
 from fastnn_client._export.cache import cached_export
-from fastnn_client._export.checkpoints import find_task, load_model
+from fastnn_client._export.checkpoints import load_model
 from fastnn_client._export.config import parameters_of, read_config
+from fastnn_client._export.origin import find_origin
 from fastnn_client._serving.resolve import serve_model
 
 TEXT = {
@@ -181,7 +182,7 @@ def test_the_cache_notices_a_new_commit_on_the_hub(tmp_path, monkeypatch):
 def test_a_head_that_was_never_trained_is_refused(tmp_path):
     hf.BertForMaskedLM(hf.BertConfig(**TEXT)).save_pretrained(tmp_path)
     with pytest.raises(InputError, match="BertForMaskedLM, is not clear: give --task"):
-        find_task(tmp_path)
+        find_origin(tmp_path).task()
     with pytest.raises(InputError, match="not trained for question-answering.*qa_outputs"):
         load_model(tmp_path, "question-answering")
     (tmp_path / "modules.json").write_text("[]")
@@ -212,12 +213,12 @@ def test_remote_code_runs_only_when_trusted(tmp_path):
 
 def test_what_is_no_checkpoint_is_named(tmp_path):
     with pytest.raises(InputError, match="has no config.json"):
-        find_task(tmp_path)
+        find_origin(tmp_path).task()
     (tmp_path / "config.json").write_text("{")
     with pytest.raises(InputError, match="is not JSON"):
-        find_task(tmp_path)
+        find_origin(tmp_path).task()
     with pytest.raises(InputError, match="is a file"):
-        find_task(tmp_path / "config.json")
+        find_origin(tmp_path / "config.json")
     with (
         pytest.raises(
             InputError, match="no checkpoint folder ./absent. The bundled.*distilbert-squad"
