@@ -1,5 +1,6 @@
 """The command table, and the one place where a failure becomes a line and an exit code."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -37,6 +38,8 @@ for _module in (eval, predict, generate, speak, export, serve, inspect):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model's text, in an ASCII locale
     try:
         app(prog_name="fastnn")
     except (FastNNError, OSError) as error:

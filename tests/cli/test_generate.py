@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 import wave
 
 import pytest
@@ -60,3 +63,9 @@ def test_speak_writes_a_wav(fastnn):
     assert fastnn("speak", "Good morning. It is raining.", "-o", "a.wav").code == 0
     with wave.open("a.wav") as wav:
         assert 1 < wav.getnframes() / wav.getframerate() < 5
+
+
+def test_text_that_the_locale_lacks_is_escaped(parrot):
+    command = [sys.executable, "-m", "fastnn_client", "generate", "café", "-u", parrot.http_url]
+    variables = {**os.environ, "PYTHONIOENCODING": "ascii"}
+    assert rb"caf\xe9" in subprocess.check_output(command, env=variables)

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fastnn_client import InputError, read_examples
+from fastnn_client.processors.labels import Labels
 
 ROWS = [
     ("A fine, warm film", "pos"),
@@ -202,3 +203,8 @@ def test_stsb_needs_no_options(shared_data):
 
 def test_a_run_of_punctuation_is_still_windows_1252(read):
     assert read("text\nÉté…”——•\n".encode("cp1252")) == [{"text": "Été…”——•"}]
+
+
+def test_a_label_with_a_symbol_finds_the_models_name(read):
+    (example,) = read("text,label\nA large flat,㎡\n")
+    assert Labels(["℃", "㎡"]).find(example["label"]) == 1
