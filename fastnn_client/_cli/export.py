@@ -28,7 +28,7 @@ def command(
         bool, typer.Option("--trust-remote-code", help="Run the checkpoint's own Python code.")
     ] = False,
 ) -> None:
-    """Write a checkpoint as a model folder for Triton, and print its path."""
+    """Write a checkpoint as a model folder for Triton."""
     from fastnn_client._export.exporter import export_model
 
     folder = export_model(
