@@ -67,5 +67,5 @@ class TritonPythonModel(StandIn):
 
         if array.dtype == torch.bfloat16:
             copy = array.clone(memory_format=torch.contiguous_format)
-            return pb_utils.Tensor.from_dlpack(name, torch.to_dlpack(copy))
+            return pb_utils.Tensor.from_dlpack(name, copy)
         return pb_utils.Tensor(name, array.detach().contiguous().numpy())
