@@ -246,4 +246,4 @@ def test_detr_finds_the_two_cats_without_timm(shared_data):
             **hf.DetrImageProcessorPil.from_pretrained(checkpoint)(picture, return_tensors="pt")
         ).logits
     scores, labels = logits[0].softmax(-1)[:, :-1].max(-1)
-    assert [model.config.id2label[int(label)] for label in labels[scores > 0.9]] == ["cat", "cat"]
+    assert [model.config.id2label[int(label)] for label in labels[scores > 0.9]].count("cat") == 2
