@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import platform
+import re
 import select
 import socket
 import ssl
@@ -17,6 +19,10 @@ _Result = TypeVar("_Result")
 _READ_BYTES = 2**16
 _WRITE_BYTES = 2**20
 _GATHERED_BYTES = 2**19
+# Only from Linux 4.18 does SO_RCVLOWAT grow the socket's buffer. Before, a read could stall.
+_KERNEL_GATHERS = sys.platform == "linux" and (
+    [int(number) for number in re.findall(r"\d+", platform.release())[:2]] >= [4, 18]
+)
 
 
 class Socket(Protocol):
@@ -51,7 +57,7 @@ def _is_readable(descriptor: int) -> bool:
 class BlockingSocket:
     def __init__(self, connected: socket.socket) -> None:
         self._socket = connected
-        self._can_gather = sys.platform == "linux" and not isinstance(connected, ssl.SSLSocket)
+        self._can_gather = _KERNEL_GATHERS and not isinstance(connected, ssl.SSLSocket)
 
     @classmethod
     async def connect(

@@ -7,7 +7,7 @@ import torch
 from client.driving import executions
 from client.zoo import DATATYPES
 
-from fastnn_client import InputError
+from fastnn_client import InputError, RequestTimeout, ServerError
 from fastnn_client._values import limits
 
 IDS = [[1, 2, 3], [4, 5, 6]]
@@ -231,3 +231,20 @@ def test_renaming(connect, zoo):
         connect(zoo, "rows", input_names={"tokens": "y"}).request({"tokens": IDS})
     with pytest.raises(InputError, match="one name of its own"):
         connect(zoo, "rows", output_names={"x_out": "rows"}).request({"x": IDS})
+
+
+@pytest.mark.parametrize("count", [2**17 + 1, 2**18, 10_000_001])
+def test_large_tensors_come_back_whole_and_fail_as_small_ones_do(connect, zoo, count):
+    client, x = connect(zoo, "rows"), torch.arange(1000, 1000 + count, dtype=torch.int32)[None]
+    assert client.request([x])["x_out"].equal(x)
+    assert client.request([x[:, :1]])["x_out"].tolist() == [[1000]]
+    with pytest.raises(RequestTimeout):
+        client.request([x], timeout=0.1, parameters={"sleep": 0.3})
+    x[0, -1] = 666
+    with pytest.raises(ServerError, match="unlucky"):
+        client.request([x])
+
+
+def test_the_parameters_of_the_servers_queue_are_taken(connect, zoo):
+    parameters = {"timeout": 5_000_000, "priority": 1}
+    assert connect(zoo, "rows").request([[[7]]], parameters=parameters)["x_out"].item() == 7
