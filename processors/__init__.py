@@ -84,5 +84,9 @@ def load_processor(task: str, checkpoint: str | os.PathLike[str], **options: Any
     """
     if task not in tasks.TASKS:
         raise InputError(f"unknown task {task!r}; the tasks are {', '.join(tasks.TASKS)}")
+    return _class_for(task).from_pretrained(checkpoint, **options)
+
+
+def _class_for(task: str) -> type[Processor[Any]]:
     processor: type[Processor[Any]] = _find(f"{task.title().replace('-', '')}Processor")
-    return processor.from_pretrained(checkpoint, **options)
+    return processor

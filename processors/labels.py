@@ -2,11 +2,11 @@
 
 import math
 import numbers
-import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastnn_client._values.errors import InputError
+from fastnn_client._values.folding import fold
 
 _MOST_LISTED = 20
 
@@ -21,14 +21,14 @@ class Labels:
         self.names = tuple(map(str, names))
         self._ids: dict[str, list[int]] = {}
         for label_id, name in enumerate(self.names):
-            self._ids.setdefault(_folded(name), []).append(label_id)
+            self._ids.setdefault(fold(name), []).append(label_id)
         self._named_by_numbers = all(name.isdigit() for name in self._ids)
 
     def __len__(self) -> int:
         return len(self.names)
 
     def __contains__(self, name: str) -> bool:
-        return _folded(name) in self._ids
+        return fold(name) in self._ids
 
     def check_count(self, logits: int) -> None:
         """Refuse a model that scores another number of labels."""
@@ -45,7 +45,7 @@ class Labels:
         """
         label = label.item() if getattr(label, "ndim", None) == 0 else label
         if isinstance(label, str):
-            matches = self._ids.get(_folded(label), [])
+            matches = self._ids.get(fold(label), [])
             if len(matches) > 1:
                 matches = [i for i in matches if self.names[i] == label.strip()] or matches
             if len(matches) > 1:
@@ -70,11 +70,6 @@ class Labels:
         raise InputError(
             f"unknown label {label!r:.80}; the model's are {listed} (ids 0 to {len(self) - 1})"
         )
-
-
-def _folded(name: str) -> str:
-    """The file readers normalise labels, so a model's names are compared in the same form."""
-    return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
 def require_score(label: Any) -> float:

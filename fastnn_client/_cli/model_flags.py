@@ -136,8 +136,7 @@ class Job:
 
         _hide_weight_loading_bars()
         options = {**defaults, **self._flags.processor_options()}
-        kind = getattr(processors, f"{self.task.title().replace('-', '')}Processor")
-        _check_options(options, kind)
+        _check_options(options, processors._class_for(self.task))
         try:
             return processors.load_processor(
                 self.task,

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from fastnn_client._files.columns import TASK_ROLES, fold
+from fastnn_client._files.columns import TASK_ROLES
+from fastnn_client._values.folding import fold
 from fastnn_client._values.image_suffixes import IMAGE_SUFFIXES
 
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)

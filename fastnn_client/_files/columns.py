@@ -1,12 +1,12 @@
 """Which column holds what."""
 
 import re
-import unicodedata
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 from fastnn_client._values import tasks
 from fastnn_client._values.errors import InputError
+from fastnn_client._values.folding import fold
 
 IMAGE_TASKS = (tasks.IMAGE_CLASSIFICATION, tasks.OBJECT_DETECTION)
 
@@ -52,11 +52,6 @@ TASK_ROLES: dict[str, dict[str, str]] = {
     tasks.IMAGE_CLASSIFICATION: {"image": _IMAGE, "label": _LABEL, "id": _ID},
     tasks.OBJECT_DETECTION: {"image": _IMAGE, "label": "labels categories", "id": _ID},
 }
-
-
-def fold(text: str) -> str:
-    """Drop the differences of case, width and outer space that people do not see."""
-    return unicodedata.normalize("NFKC", text).strip().casefold()
 
 
 def name_key(name: str) -> str:

@@ -15,10 +15,11 @@ from fastnn_client._files.cells import (
     shown,
     written_list,
 )
-from fastnn_client._files.columns import IMAGE_TASKS, find_columns, fold
+from fastnn_client._files.columns import IMAGE_TASKS, find_columns
 from fastnn_client._files.options import ReadOptions
 from fastnn_client._values import tasks
 from fastnn_client._values.errors import InputError
+from fastnn_client._values.folding import fold
 
 Example = dict[str, Any]
 

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fastnn_client._files.columns import TASK_ROLES, column_flag, fold
+from fastnn_client._files.columns import TASK_ROLES, column_flag
 from fastnn_client._values.errors import InputError
+from fastnn_client._values.folding import fold
 from fastnn_client._values.tasks import TASKS
 
 FORMATS = ("json", "csv", "conll", "text", "parquet", "images")

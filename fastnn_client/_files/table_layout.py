@@ -15,7 +15,6 @@ from fastnn_client._files.column_kinds import (
 from fastnn_client._files.columns import (
     column_flag,
     find_columns,
-    fold,
     known_names,
     name_key,
     required_roles,
@@ -24,6 +23,7 @@ from fastnn_client._files.lines import Line
 from fastnn_client._files.options import ReadOptions
 from fastnn_client._files.rows import NO_SEPARATOR, Row, RowReader
 from fastnn_client._values.errors import InputError
+from fastnn_client._values.folding import fold
 
 _SEPARATORS = ("\t", ";", "|", ",")  # the rarer in prose, the stronger as evidence
 _HEADER_WITHIN = 30  # rows
