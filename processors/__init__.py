@@ -1,16 +1,14 @@
 """Processors turn datasets into torch batches, and a model's outputs into answers."""
 
-import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fastnn_client._values import tasks
-from fastnn_client._values.errors import InputError
-from fastnn_client.processors.base import Processor, Verdict
-from fastnn_client.processors.batches import Batch, Row
-from fastnn_client.processors.classification import Classification
+from fastnn_client.processors._table import load_processor
 
 if TYPE_CHECKING:
+    from fastnn_client.processors._shared.base import Processor, Verdict
+    from fastnn_client.processors._shared.batches import Batch, Row
+    from fastnn_client.processors._shared.classification import Classification
     from fastnn_client.processors.embedding import Embedding, EmbeddingProcessor
     from fastnn_client.processors.image_classification import ImageClassificationProcessor
     from fastnn_client.processors.object_detection import (
@@ -50,8 +48,11 @@ __all__ = [
     "load_processor",
 ]
 
-# Imported on first use, so that a text task does not pay for the image libraries.
+# Imported on first use, so that the table of tasks can be read without torch.
 _MODULES = {
+    "_shared.base": ("Processor", "Verdict"),
+    "_shared.batches": ("Batch", "Row"),
+    "_shared.classification": ("Classification",),
     "embedding": ("Embedding", "EmbeddingProcessor"),
     "image_classification": ("ImageClassificationProcessor",),
     "object_detection": ("Detection", "Detections", "ObjectDetectionProcessor"),
@@ -71,22 +72,3 @@ def _find(name: str) -> Any:
 
 if not TYPE_CHECKING:
     __getattr__ = _find
-
-
-def load_processor(task: str, checkpoint: str | os.PathLike[str], **options: Any) -> Processor[Any]:
-    """Build the processor for a task that is known by its name.
-
-    Args:
-        task: `question-answering`, `text-classification`, `token-classification`, `embedding`,
-            `image-classification` or `object-detection`.
-        checkpoint: A Hub id or a checkpoint folder.
-        **options: As for that processor's `from_pretrained`.
-    """
-    if task not in tasks.TASKS:
-        raise InputError(f"unknown task {task!r}; the tasks are {', '.join(tasks.TASKS)}")
-    return _class_for(task).from_pretrained(checkpoint, **options)
-
-
-def _class_for(task: str) -> type[Processor[Any]]:
-    processor: type[Processor[Any]] = _find(f"{task.title().replace('-', '')}Processor")
-    return processor

@@ -1,6 +1,7 @@
 """Sentence embeddings."""
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -10,15 +11,23 @@ import numpy as np
 import torch
 
 from fastnn_client._values.errors import InputError
-from fastnn_client._values.tasks import EMBEDDING
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.spearman import Spearman
-from fastnn_client.processors.base import Verdict
-from fastnn_client.processors.batches import Row, find_output, require_numbers
-from fastnn_client.processors.checkpoints import read_settings
-from fastnn_client.processors.examples import require
-from fastnn_client.processors.labels import require_score
-from fastnn_client.processors.text import TextProcessor, read_texts, show_texts
+from fastnn_client.processors._shared.base import Verdict
+from fastnn_client.processors._shared.batches import Row, find_output, require_numbers
+from fastnn_client.processors._shared.cells import (
+    number,
+)
+from fastnn_client.processors._shared.checkpoints import read_settings
+from fastnn_client.processors._shared.example_errors import echo_inputs, require
+from fastnn_client.processors._shared.export_recipe import CheckpointFacts, ExportRecipe
+from fastnn_client.processors._shared.file_columns import (
+    TEXT_NAMES,
+    CellReader,
+    FileColumns,
+)
+from fastnn_client.processors._shared.labels import require_score
+from fastnn_client.processors._shared.text import TextProcessor, clean_texts, read_texts, show_texts
 
 # In numpy, as torch would wake a thread pool for each row.
 _POOLINGS: dict[str, Callable[[Any], Any]] = {
@@ -53,6 +62,21 @@ class Embedding:
     similarity: float | None = None
 
 
+class _EmbeddingExport(ExportRecipe):
+    def suits(self, facts: CheckpointFacts) -> bool:
+        if re.search(
+            r"For(\w+Classification|QuestionAnswering|ObjectDetection)", facts.architecture
+        ):
+            return False
+        headless = re.search(r"(?<!Head)Model$", facts.architecture)
+        return bool(headless and "vocab_size" in facts.config) or facts.has_file("modules.json")
+
+    def loader(self, facts: CheckpointFacts) -> tuple[str, dict[str, Any]]:
+        if facts.architecture.endswith("EncoderModel"):
+            return "AutoModelForTextEncoding", {}  # AutoModel would add a decoder
+        return super().loader(facts)
+
+
 class EmbeddingProcessor(TextProcessor[Embedding]):
     """Embeds a `text`, or it and a `text_pair` apart. Text that is too long is cut.
 
@@ -68,7 +92,16 @@ class EmbeddingProcessor(TextProcessor[Embedding]):
         max_length: The most tokens in a row. Left out, the model's limit.
     """
 
-    task = EMBEDDING
+    task = "embedding"
+    file_columns = FileColumns(
+        inputs={"text": TEXT_NAMES, "text_pair": ""},
+        label="score similarity similarity_score relatedness_score label",
+        optional=("text_pair",),
+        needed_to_score=("text_pair",),
+    )
+    export_recipe = _EmbeddingExport(
+        outputs=("last_hidden_state",), unused_weights=("pooler.",), auto_class="AutoModel"
+    )
 
     def __init__(
         self,
@@ -110,6 +143,13 @@ class EmbeddingProcessor(TextProcessor[Embedding]):
                 )
         return {name: value for name, value in settings.items() if value is not None}
 
+    @classmethod
+    def read_row(cls, cells: Mapping[str, Any], reader: CellReader) -> dict[str, Any]:
+        example = clean_texts(cells)
+        if "label" in cells and "text_pair" in cells:  # only a pair has a similarity
+            example["label"] = number(reader.label(cells["label"]), "score")
+        return example
+
     def encode(self, example: Mapping[str, Any]) -> list[Row]:
         texts = [text.strip() for text in read_texts(example)]
         return [self._cut_row(text.lower() if self.lowercase else text) for text in texts]
@@ -128,6 +168,17 @@ class EmbeddingProcessor(TextProcessor[Embedding]):
         if self.normalize:
             vector = vector / max(float(np.linalg.norm(vector)), 1e-12)
         return torch.tensor(vector, dtype=torch.float32)  # a copy, which frees the batch
+
+    def prediction_fields(self, example: Any, result: Embedding) -> dict[str, Any]:
+        inputs = echo_inputs(example, "text", "text_pair")
+        if result.pair_vector is not None:
+            return {**inputs, "similarity": result.similarity}
+        return {**inputs, "embedding": result.vector.tolist()}
+
+    def prediction_array(self, result: Embedding) -> torch.Tensor:
+        if result.pair_vector is None:
+            return result.vector
+        return torch.stack([result.vector, result.pair_vector])
 
     def target(self, example: Mapping[str, Any]) -> float:
         if len(read_texts(example)) < 2:

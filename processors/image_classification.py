@@ -3,10 +3,18 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fastnn_client._values.tasks import IMAGE_CLASSIFICATION
-from fastnn_client.processors.classification import Classification, Classifier
-from fastnn_client.processors.examples import require
-from fastnn_client.processors.images import ImageProcessor, open_image
+from fastnn_client._values.image_suffixes import IMAGE_SUFFIXES
+from fastnn_client.processors._shared.classification import Classification, Classifier
+from fastnn_client.processors._shared.dummy_inputs import dummy_pixels
+from fastnn_client.processors._shared.example_errors import echo_inputs, require
+from fastnn_client.processors._shared.export_recipe import ExportRecipe
+from fastnn_client.processors._shared.file_columns import (
+    CLASS_NAMES,
+    IMAGE_NAMES,
+    CellReader,
+    FileColumns,
+)
+from fastnn_client.processors._shared.images import ImageProcessor, open_image, read_image_cell
 
 
 class ImageClassificationProcessor(ImageProcessor[Classification], Classifier):
@@ -22,7 +30,18 @@ class ImageClassificationProcessor(ImageProcessor[Classification], Classifier):
             `tabby, tabby cat`, an example may give either part.
     """
 
-    task = IMAGE_CLASSIFICATION
+    task = "image-classification"
+    file_columns = FileColumns(
+        inputs={"image": IMAGE_NAMES},
+        label=CLASS_NAMES,
+        suffixes=IMAGE_SUFFIXES,
+        layouts=("class-folders",),
+    )
+    export_recipe = ExportRecipe(
+        auto_class="AutoModelForImageClassification",
+        heads=("ForImageClassification",),
+        dummy_inputs=dummy_pixels,
+    )
     batch_rows = 8
 
     def __init__(self, image_processor: Any, *, labels: Sequence[str] | Mapping[int, str]) -> None:
@@ -34,8 +53,18 @@ class ImageClassificationProcessor(ImageProcessor[Classification], Classifier):
             for synonym in name.split(","):
                 self._synonyms.setdefault(_plain(synonym), set()).add(label_id)
 
+    @classmethod
+    def read_row(cls, cells: Mapping[str, Any], reader: CellReader) -> dict[str, Any]:
+        example: dict[str, Any] = {"image": read_image_cell(cells["image"], reader)}
+        if "label" in cells:
+            example["label"] = reader.labels(cells["label"])
+        return example
+
     def encode(self, example: Mapping[str, Any]) -> dict[str, Any]:
         return self._prepare(open_image(require(example, "image")))
+
+    def prediction_fields(self, example: Any, result: Classification) -> dict[str, Any]:
+        return echo_inputs(example, "image") | super().prediction_fields(example, result)
 
     def target(self, example: Mapping[str, Any]) -> Any:
         label = require(example, "label")

@@ -4,20 +4,32 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fastnn_client._values.errors import InputError
-from fastnn_client._values.tasks import OBJECT_DETECTION
+from fastnn_client._values.image_suffixes import IMAGE_SUFFIXES
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.mean_average_precision import MeanAveragePrecision
-from fastnn_client.processors.base import Described, Verdict
-from fastnn_client.processors.batches import Batch, Row, find_output, require_numbers
-from fastnn_client.processors.detections import Box, Detection, Detections, overlap
-from fastnn_client.processors.examples import require
-from fastnn_client.processors.images import ImageProcessor, open_image
+from fastnn_client.processors._shared.base import Described, Verdict
+from fastnn_client.processors._shared.batches import Batch, Row, find_output, require_numbers
+from fastnn_client.processors._shared.boxes import Box, Detection, Detections, overlap
+from fastnn_client.processors._shared.cells import (
+    as_list,
+    number,
+)
+from fastnn_client.processors._shared.dummy_inputs import dummy_pixels
+from fastnn_client.processors._shared.example_errors import echo_inputs, require
+from fastnn_client.processors._shared.export_recipe import CheckpointFacts, ExportRecipe
+from fastnn_client.processors._shared.file_columns import (
+    IMAGE_NAMES,
+    CellReader,
+    FileColumns,
+)
+from fastnn_client.processors._shared.images import ImageProcessor, open_image, read_image_cell
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -25,6 +37,47 @@ if TYPE_CHECKING:
 __all__ = ["Detection", "Detections", "ObjectDetectionProcessor"]
 
 _Found = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # boxes, labels and scores
+
+
+_RESNET_DEPTHS = {"resnet50": [3, 4, 6, 3], "resnet101": [3, 4, 23, 3]}
+# From timm's names for a ResNet's weights to transformers' own.
+_RESNET_KEYS = {
+    r"model\.conv1\.": "model.embedder.embedder.convolution.",
+    r"model\.bn1\.": "model.embedder.embedder.normalization.",
+    **{
+        rf"model\.layer{i + 1}\.(\d+)\.{old}\.": rf"model.encoder.stages.{i}.layers.\1.{new}."
+        for i in range(4)
+        for old, new in {
+            **{f"conv{k + 1}": f"layer.{k}.convolution" for k in range(3)},
+            **{f"bn{k + 1}": f"layer.{k}.normalization" for k in range(3)},
+            r"downsample\.0": "shortcut.convolution",
+            r"downsample\.1": "shortcut.normalization",
+        }.items()
+    },
+}
+
+
+def _without_timm(config: Mapping[str, Any]) -> dict[str, Any]:
+    """DETR as published needs timm, and so torchvision. transformers has the same ResNet."""
+    import transformers
+
+    inner = config.get("backbone_config") or {}
+    uses_timm = inner.get("model_type") == "timm_backbone" or not inner
+    depths = _RESNET_DEPTHS.get(inner.get("backbone") or config.get("backbone") or "resnet50")
+    dilated = config.get("dilation") or inner.get("output_stride") not in (None, 32)
+    if config.get("model_type") != "detr" or not uses_timm or not depths or dilated:
+        return {}
+    backbone = transformers.AutoConfig.for_model("resnet", depths=depths, out_indices=[1, 2, 3, 4])
+    settings = {key: value for key, value in config.items() if "backbone" not in key}
+    return {
+        "config": transformers.DetrConfig(**settings, backbone_config=backbone),
+        "key_mapping": _RESNET_KEYS,
+    }
+
+
+class _DetectorExport(ExportRecipe):
+    def loader(self, facts: CheckpointFacts) -> tuple[str, dict[str, Any]]:
+        return self.auto_class, _without_timm(facts.config)
 
 
 class ObjectDetectionProcessor(ImageProcessor[Detections]):
@@ -44,7 +97,21 @@ class ObjectDetectionProcessor(ImageProcessor[Detections]):
         threshold: The score above which an object is reported. It has no effect on mAP.
     """
 
-    task = OBJECT_DETECTION
+    task = "object-detection"
+    file_columns = FileColumns(
+        inputs={"image": IMAGE_NAMES},
+        label="labels categories",
+        extras=("boxes", "iscrowd", "area"),
+        suffixes=IMAGE_SUFFIXES,
+        layouts=("coco",),
+    )
+    export_recipe = _DetectorExport(
+        auto_class="AutoModelForObjectDetection",
+        heads=("ForObjectDetection",),
+        outputs=("logits", "pred_boxes"),
+        max_batch_size=4,
+        dummy_inputs=dummy_pixels,
+    )
     # Padding moves DETR's boxes a little, so a score would depend on which images share a batch.
     batch_rows = 1
 
@@ -67,6 +134,22 @@ class ObjectDetectionProcessor(ImageProcessor[Detections]):
         if not any(name.startswith("pixel_mask") for name in fitted._shapes):
             fitted.pad_values = {}  # the model would take padding for part of the picture
         return fitted
+
+    @classmethod
+    def read_row(cls, cells: Mapping[str, Any], reader: CellReader) -> dict[str, Any]:
+        image = {"image": read_image_cell(cells["image"], reader)}
+        if "label" not in cells:
+            return image
+        lists = {"labels": [reader.label(item) for item in as_list(cells["label"], "labels")]}
+        boxes = as_list(cells.get("boxes"), "boxes")
+        lists["boxes"] = [[number(edge, "box") for edge in as_list(box, "box")] for box in boxes]
+        for name in ("iscrowd", "area"):
+            if cells.get(name) is not None:
+                lists[name] = [number(item, name) for item in as_list(cells[name], name)]
+        if len({len(items) for items in lists.values()}) > 1:
+            counts = ", ".join(f"{len(items)} {name}" for name, items in lists.items())
+            raise InputError(f"the lists differ in length: {counts}")
+        return {**image, **lists}
 
     def encode(self, example: Mapping[str, Any]) -> Row:
         image = open_image(require(example, "image"))
@@ -138,6 +221,11 @@ class ObjectDetectionProcessor(ImageProcessor[Detections]):
             height, width = row["pixel_mask"][:, 0].sum(), row["pixel_mask"][0].sum()
         scales = torch.tensor([row.context[0] / width, row.context[1] / height] * 2)
         return boxes[real] * scales, labels[real], scores[real]
+
+    def prediction_fields(self, example: Any, result: Detections) -> dict[str, Any]:
+        objects = [asdict(found) for found in result.objects]
+        size = {"width": result.width, "height": result.height}
+        return {**echo_inputs(example, "image"), "objects": objects, **size}
 
     def target(self, example: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         labels = [self.labels.find(label) for label in require(example, "labels")]

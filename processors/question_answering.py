@@ -1,7 +1,8 @@
 """Extractive question answering."""
 
+import ast
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +11,24 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from fastnn_client._values.errors import InputError
-from fastnn_client._values.tasks import QUESTION_ANSWERING
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.squad import SquadScores, answer_f1
-from fastnn_client.processors.base import Verdict
-from fastnn_client.processors.batches import Row, find_output
-from fastnn_client.processors.checkpoints import token_limit
-from fastnn_client.processors.examples import require, require_text
-from fastnn_client.processors.text import TextProcessor, check_overlap, trim
+from fastnn_client.processors._shared.base import Verdict
+from fastnn_client.processors._shared.batches import Row, find_output
+from fastnn_client.processors._shared.cells import (
+    clean_text,
+    exact_text,
+    shown,
+    written_list,
+)
+from fastnn_client.processors._shared.checkpoints import token_limit
+from fastnn_client.processors._shared.example_errors import echo_inputs, require, require_text
+from fastnn_client.processors._shared.export_recipe import ExportRecipe
+from fastnn_client.processors._shared.file_columns import (
+    CellReader,
+    FileColumns,
+)
+from fastnn_client.processors._shared.text import TextProcessor, check_overlap, trim
 
 _log = logging.getLogger(__name__)
 
@@ -76,7 +87,18 @@ class QuestionAnsweringProcessor(TextProcessor[Answer]):
         no_answer_threshold: By how much the logits of "no answer" must beat the best span's.
     """
 
-    task = QUESTION_ANSWERING
+    task = "question-answering"
+    file_columns = FileColumns(
+        inputs={"question": "question query", "context": "context passage paragraph document text"},
+        label="answers answer answer_text label",
+        empty_label_counts=True,
+        layouts=("squad",),
+    )
+    export_recipe = ExportRecipe(
+        auto_class="AutoModelForQuestionAnswering",
+        heads=("ForQuestionAnswering",),
+        outputs=("start_logits", "end_logits"),
+    )
 
     def __init__(
         self,
@@ -101,6 +123,24 @@ class QuestionAnsweringProcessor(TextProcessor[Answer]):
         self.no_answer_threshold = no_answer_threshold
         self._cls_id = tokenizer.cls_token_id
         self._warned = False
+
+    @classmethod
+    def read_row(cls, cells: Mapping[str, Any], reader: CellReader) -> dict[str, Any]:
+        example: dict[str, Any] = {
+            "question": clean_text(cells["question"], "question"),
+            "context": exact_text(cells["context"], "context"),
+        }
+        if "label" in cells:
+            label = cells["label"] if reader.typed else _written_answers(cells["label"])
+            texts = _answer_texts([] if label == "" else label)
+            example["answers"] = [exact_text(text, "answer") for text in texts]
+        return example
+
+    @classmethod
+    def options_for(cls, examples: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+        # SQuAD 2 is told from SQuAD 1 by its questions without an answer.
+        unanswerable = any(example.get("answers") == [] for example in examples)
+        return {"allow_no_answer": True} if unanswerable else {}
 
     def encode(self, example: Mapping[str, Any]) -> list[Row]:
         context = require_text(example, "context")
@@ -164,14 +204,12 @@ class QuestionAnsweringProcessor(TextProcessor[Answer]):
             found.setdefault((start, end), span)
         return tuple(found.values()) or (Span("", 0, 0, 0.0),)
 
+    def prediction_fields(self, example: Any, result: Answer) -> dict[str, Any]:
+        span = {"score": result.score, "start": result.start, "end": result.end}
+        return {**echo_inputs(example, "question"), "answer": result.text, **span}
+
     def target(self, example: Mapping[str, Any]) -> list[str]:
-        answers = require(example, "answers")
-        if isinstance(answers, Mapping):
-            answers = answers.get("text")
-        if isinstance(answers, str):
-            answers = [answers]
-        listed = answers if isinstance(answers, list | tuple | np.ndarray) else [None]
-        texts = [item.get("text") if isinstance(item, Mapping) else item for item in listed]
+        texts = _answer_texts(require(example, "answers"))
         if not all(isinstance(text, str) for text in texts):
             raise InputError(f"'answers' must be a list of strings, not {example['answers']!r:.80}")
         if not (texts or self.allow_no_answer or self._warned):
@@ -196,7 +234,25 @@ class QuestionAnsweringProcessor(TextProcessor[Answer]):
     def same_prediction(self, first: Answer, second: Answer) -> bool:
         return (first.start, first.end) == (second.start, second.end)
 
-    def _example(self, example: Any) -> Any:
+    def as_example(self, example: Any) -> Any:
         if isinstance(example, tuple | list) and len(example) == 2:
             return {"question": example[0], "context": example[1]}
-        return super()._example(example)
+        return super().as_example(example)
+
+
+def _answer_texts(answers: Any) -> list[Any]:
+    """The answers of SQuAD's JSON, of its Hugging Face form, of a list or of one text."""
+    if isinstance(answers, Mapping):
+        answers = answers.get("text")
+    listed = answers if isinstance(answers, list | tuple | np.ndarray) else [answers]
+    return [item.get("text") if isinstance(item, Mapping) else item for item in listed]
+
+
+def _written_answers(cell: str) -> Any:
+    if cell.startswith(("{'", '{"', "[{")):
+        try:
+            return ast.literal_eval(cell)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            raise InputError(f"cannot read the answers {shown(cell)}; write them as JSON") from None
+    answers = written_list(cell)
+    return cell if answers is None else answers

@@ -9,16 +9,22 @@ from typing import Any
 import torch
 
 from fastnn_client._values.errors import InputError
-from fastnn_client._values.tasks import TEXT_CLASSIFICATION
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.classification import MultiLabelScores
 from fastnn_client.metrics.spearman import Spearman
-from fastnn_client.processors.base import Verdict
-from fastnn_client.processors.batches import Row
-from fastnn_client.processors.classification import Classification, Classifier
-from fastnn_client.processors.examples import require
-from fastnn_client.processors.labels import Labels, as_number, require_score
-from fastnn_client.processors.text import TextProcessor, read_texts, show_texts
+from fastnn_client.processors._shared.base import Verdict
+from fastnn_client.processors._shared.batches import Row
+from fastnn_client.processors._shared.classification import Classification, Classifier
+from fastnn_client.processors._shared.example_errors import echo_inputs, require
+from fastnn_client.processors._shared.export_recipe import ExportRecipe
+from fastnn_client.processors._shared.file_columns import (
+    CLASS_NAMES,
+    TEXT_NAMES,
+    CellReader,
+    FileColumns,
+)
+from fastnn_client.processors._shared.labels import Labels, as_number, require_score
+from fastnn_client.processors._shared.text import TextProcessor, clean_texts, read_texts, show_texts
 
 _SINGLE, _MULTI, _REGRESSION = _PROBLEM_TYPES = (
     "single_label_classification",
@@ -42,7 +48,13 @@ class TextClassificationProcessor(TextProcessor[Classification], Classifier):
         max_length: The most tokens in a row. Left out, the model's limit.
     """
 
-    task = TEXT_CLASSIFICATION
+    task = "text-classification"
+    file_columns = FileColumns(
+        inputs={"text": TEXT_NAMES, "text_pair": ""}, label=CLASS_NAMES, optional=("text_pair",)
+    )
+    export_recipe = ExportRecipe(
+        auto_class="AutoModelForSequenceClassification", heads=("ForSequenceClassification",)
+    )
 
     def __init__(
         self,
@@ -70,6 +82,13 @@ class TextClassificationProcessor(TextProcessor[Classification], Classifier):
     ) -> dict[str, Any]:
         return {"labels": config.id2label, "problem_type": getattr(config, "problem_type", None)}
 
+    @classmethod
+    def read_row(cls, cells: Mapping[str, Any], reader: CellReader) -> dict[str, Any]:
+        example = clean_texts(cells)
+        if "label" in cells:
+            example["label"] = reader.labels(cells["label"])
+        return example
+
     def encode(self, example: Mapping[str, Any]) -> Row:
         return self._cut_row(*read_texts(example))
 
@@ -84,6 +103,15 @@ class TextClassificationProcessor(TextProcessor[Classification], Classifier):
             chosen = (scores > self.threshold).nonzero().flatten().tolist()
         applying = tuple(names[label] for label in chosen)
         return Classification(names[best], float(scores[best]), applying, tuple(scores.tolist()))
+
+    def prediction_fields(self, example: Any, result: Classification) -> dict[str, Any]:
+        inputs = echo_inputs(example, "text", "text_pair")
+        if self.problem_type == _SINGLE:
+            return inputs | super().prediction_fields(example, result)
+        if self._is_regression and len(self.labels) == 1:
+            return inputs | {"score": result.score}
+        labels = {} if self._is_regression else {"labels": result.labels}
+        return inputs | labels | {"scores": dict(self._ranked(result))}
 
     def target(self, example: Mapping[str, Any]) -> Any:
         if self.problem_type == _SINGLE:

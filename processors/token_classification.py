@@ -3,21 +3,32 @@
 import os
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
 from fastnn_client._values.errors import InputError
-from fastnn_client._values.tasks import TOKEN_CLASSIFICATION
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.entities import OUTSIDE, EntityScores, find_entities, split_tag
-from fastnn_client.processors.base import Verdict
-from fastnn_client.processors.batches import Row, find_output
-from fastnn_client.processors.examples import require, require_text
-from fastnn_client.processors.labels import Labels, as_number
-from fastnn_client.processors.text import TextProcessor, Tokens, check_overlap, trim
+from fastnn_client.processors._shared.base import Verdict
+from fastnn_client.processors._shared.batches import Row, find_output
+from fastnn_client.processors._shared.cells import (
+    as_list,
+    clean_text,
+    exact_text,
+    written_list,
+)
+from fastnn_client.processors._shared.example_errors import echo_inputs, require, require_text
+from fastnn_client.processors._shared.export_recipe import ExportRecipe
+from fastnn_client.processors._shared.file_columns import (
+    TEXT_NAMES,
+    CellReader,
+    FileColumns,
+)
+from fastnn_client.processors._shared.labels import Labels, as_number
+from fastnn_client.processors._shared.text import TextProcessor, Tokens, check_overlap, trim
 
 _NO_TOKEN = -1
 
@@ -77,7 +88,15 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
         overlap: The tokens that neighbouring windows share: 128, or a third of a short window.
     """
 
-    task = TOKEN_CLASSIFICATION
+    task = "token-classification"
+    file_columns = FileColumns(
+        inputs={"text": f"tokens words {TEXT_NAMES}"},
+        label="tags ner_tags ner labels label",
+        layouts=("conll",),
+    )
+    export_recipe = ExportRecipe(
+        auto_class="AutoModelForTokenClassification", heads=("ForTokenClassification",)
+    )
 
     def __init__(
         self,
@@ -101,6 +120,26 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
         cls, checkpoint: str | os.PathLike[str], config: Any, options: Mapping[str, Any]
     ) -> dict[str, Any]:
         return {"labels": config.id2label}
+
+    @classmethod
+    def read_row(cls, cells: Mapping[str, Any], reader: CellReader) -> dict[str, Any]:
+        text = cells["text"]
+        words = written_list(text) if isinstance(text, str) else text
+        if isinstance(words, list) and words:
+            # A token may be a space, as spaCy makes them.
+            tokens = [word if word == " " else clean_text(word, "token") for word in words]
+        elif "label" in cells:
+            tokens = exact_text(text, "text").split()
+        else:
+            return {"text": exact_text(text, "text")}
+        if (label := cells.get("label")) is None:
+            return {"tokens": tokens}
+        if isinstance(label, str) and written_list(label) is None:
+            label = label.split()
+        tags = [reader.label(tag) for tag in as_list(label, "tags")]
+        if len(tokens) != len(tags):
+            raise InputError(f"there are {len(tokens)} tokens but {len(tags)} tags")
+        return {"tokens": tokens, "tags": tags}
 
     def encode(self, example: Mapping[str, Any]) -> list[Row]:
         given = None if example.get("tokens") is None else _read_words(example)
@@ -173,6 +212,11 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
     def _in_scheme(self, tags: Sequence[str]) -> list[str]:
         return [tag if self._joins_words or tag == OUTSIDE else f"S-{tag}" for tag in tags]
 
+    def prediction_fields(self, example: Any, result: Tagging) -> dict[str, Any]:
+        entities = [asdict(entity) for entity in result.entities]
+        tags = {"tags": result.tags} if "tokens" in example else {}
+        return {**echo_inputs(example, "text", "tokens"), "entities": entities, **tags}
+
     def target(self, example: Mapping[str, Any]) -> list[str]:
         words, tags = _read_words(example), require(example, "tags")
         if isinstance(tags, str) or not hasattr(tags, "__len__") or len(tags) != len(words):
@@ -185,7 +229,7 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
                 # A file with a line for each word lists those lines under "tag_sources".
                 sources = example.get("tag_sources")
                 where = f"at {sources[position]}" if sources else f"word {position + 1}"
-                raise InputError(f"{word!r:.40} ({where}): {error}") from error
+                raise type(error)(f"{word!r:.40} ({where}): {error}") from error
         return read
 
     def _read_tag(self, tag: Any) -> str:
@@ -216,10 +260,10 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
     def same_prediction(self, first: Tagging, second: Tagging) -> bool:
         return first.tags == second.tags
 
-    def _example(self, example: Any) -> Any:
+    def as_example(self, example: Any) -> Any:
         if isinstance(example, list | tuple):
             return {"tokens": example}
-        return super()._example(example)
+        return super().as_example(example)
 
 
 def _read_words(example: Mapping[str, Any]) -> list[str]:

@@ -14,11 +14,11 @@ from fastnn_client._values.outputs import Outputs
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.classification import IGNORED
 from fastnn_client.metrics.tensors import TensorScores, is_classification
-from fastnn_client.processors.base import Described, Processor, Verdict
-from fastnn_client.processors.batches import Batch, Row, as_array, has_token_axis, stack
-from fastnn_client.processors.checkpoints import load_text_checkpoint, token_limit
-from fastnn_client.processors.classification import judge_logits
-from fastnn_client.processors.examples import LABEL_KEYS, require
+from fastnn_client.processors._shared.base import Described, Processor, Verdict
+from fastnn_client.processors._shared.batches import Batch, Row, as_array, has_token_axis, stack
+from fastnn_client.processors._shared.checkpoints import load_text_checkpoint, token_limit
+from fastnn_client.processors._shared.classification import judge_logits
+from fastnn_client.processors._shared.example_errors import LABEL_KEYS, require
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -73,7 +73,7 @@ class TokenizedProcessor(Processor[Outputs]):
 
     def for_model(self, client: Described) -> Self:
         fitted = super().for_model(client)
-        fitted.max_length = min(filter(None, [self.max_length, fitted._fixed_width]), default=None)
+        fitted.max_length = min(filter(None, [self.max_length, fitted.fixed_width]), default=None)
         return fitted
 
     def encode(self, example: Mapping[str, Any]) -> Row:
@@ -159,22 +159,22 @@ class TokenizedProcessor(Processor[Outputs]):
             for name in second
         )
 
-    def _examples(self, examples: Any) -> Any:
+    def as_examples(self, examples: Any) -> Any:
         if not isinstance(examples, Mapping) or "input_ids" not in examples:
-            return super()._examples(examples)
+            return super().as_examples(examples)
         sizes = {name: len(column) for name, column in examples.items()}
         if len(set(sizes.values())) > 1:
             raise InputError(f"the columns differ in length: {sizes}")
         rows = zip(*examples.values(), strict=True)
         return [dict(zip(examples, values, strict=True)) for values in rows]
 
-    def _example(self, example: Any) -> Any:
+    def as_example(self, example: Any) -> Any:
         # What a torch Dataset often gives: the tokenizer's output, and the label.
         if isinstance(example, tuple) and len(example) == 2 and isinstance(example[0], Mapping):
             return {**example[0], "labels": example[1]}
         if isinstance(example, tuple):
             raise InputError("a tuple does not say which tensor is which: give a dict")
-        return super()._example(example)
+        return super().as_example(example)
 
 
 def _is_per_token(labels: Any, length: int) -> bool:

@@ -13,6 +13,7 @@ from fastnn_client._cli.gates import Gates
 from fastnn_client._cli.model_flags import ModelFlags, open_job
 from fastnn_client._cli.option_groups import with_option_groups
 from fastnn_client._values.errors import InputError
+from fastnn_client.processors._table import processor_class
 
 if TYPE_CHECKING:
     from fastnn_client.processors import Processor
@@ -54,15 +55,13 @@ def command(
 
     with open_job(model_flags, connection) as job:
         examples = data_flags.read(job.task, labels=True, label_map=renamed)
-        # SQuAD 2 is told from SQuAD 1 by its questions without an answer.
-        unanswerable = any(example.get("answers") == [] for example in examples.head())
-        processor = job.processor(**({"allow_no_answer": True} if unanswerable else {}))
+        processor = job.processor(**processor_class(job.task).options_for(examples.head()))
         gates.require_among([*processor.default_metrics(), *(["comparison"] if compare else [])])
         for example in examples.head():
             _check_label(example, processor)
 
         from fastnn_client._evaluation import comparison, scoring
-        from fastnn_client._export.checkpoints import load_model
+        from fastnn_client._export.pretrained import load_model
 
         local = load_model(compare, job.task, model_flags.trust_remote_code) if compare else None
         pacing = model_flags.pacing()

@@ -13,8 +13,9 @@ from typer import Option
 
 from fastnn_client._cli.connection import Connection
 from fastnn_client._cli.data_flags import name_value_pairs
+from fastnn_client._values.config_keys import CHECKPOINT_PARAMETER, TASK_PARAMETER
 from fastnn_client._values.errors import InputError
-from fastnn_client._values.tasks import CHECKPOINT_PARAMETER, TASK_PARAMETER, TASKS
+from fastnn_client.processors._table import TASKS, processor_class
 
 if TYPE_CHECKING:
     from fastnn_client._clients.blocking import FastNNClient
@@ -136,7 +137,7 @@ class Job:
 
         _hide_weight_loading_bars()
         options = {**defaults, **self._flags.processor_options()}
-        _check_options(options, processors._class_for(self.task))
+        _check_options(options, processor_class(self.task))
         try:
             return processors.load_processor(
                 self.task,

@@ -8,56 +8,23 @@ import math
 import re
 import signal
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from fastnn_client._values import tasks
-
-_INPUTS = ("question", "text", "text_pair", "tokens", "image")
-_LISTED_SCORES = 5
 # JSON allows these raw, but line readers split at some and terminals obey others.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029]")
 
 
 def prediction_line(example: Mapping[str, Any], result: Any, processor: Any) -> bytes:
     record = {key: example[key] for key in ("id" if "id" in example else "source",)}
-    record |= {key: example[key] for key in _INPUTS if isinstance(example.get(key), str | list)}
+    record |= _rounded(processor.prediction_fields(example, result))
     if record.get("image") == record.get("source", ""):
         del record["source"]
-    record |= _rounded(_describe(example, result, processor))
     line = json.dumps(record, ensure_ascii=False)
     line = _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", line)
     return f"{line}\n".encode(errors="backslashreplace")
-
-
-def _describe(example: Mapping[str, Any], result: Any, processor: Any) -> dict[str, Any]:
-    match processor.task:
-        case tasks.QUESTION_ANSWERING:
-            span = {"score": result.score, "start": result.start, "end": result.end}
-            return {"answer": result.text, **span}
-        case tasks.TOKEN_CLASSIFICATION:
-            tags = {"tags": result.tags} if "tokens" in example else {}
-            return {"entities": [asdict(entity) for entity in result.entities], **tags}
-        case tasks.EMBEDDING if result.pair_vector is not None:
-            return {"similarity": result.similarity}
-        case tasks.EMBEDDING:
-            return {"embedding": result.vector.tolist()}
-        case tasks.OBJECT_DETECTION:
-            objects = [asdict(found) for found in result.objects]
-            return {"objects": objects, "width": result.width, "height": result.height}
-    return _classification(result, processor.labels.names, getattr(processor, "problem_type", ""))
-
-
-def _classification(result: Any, names: Sequence[str], problem_type: str) -> dict[str, Any]:
-    ranked = sorted(zip(names, result.scores, strict=True), key=lambda pair: -pair[1])
-    if problem_type == "regression":
-        return {"score": result.score} if len(names) == 1 else {"scores": dict(ranked)}
-    if problem_type == "multi_label_classification":
-        return {"labels": result.labels, "scores": dict(ranked)}
-    return {"label": result.label, "score": result.score, "scores": dict(ranked[:_LISTED_SCORES])}
 
 
 def _rounded(value: Any) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.spec import ModelSpec
-from fastnn_client.processors.base import Processor
-from fastnn_client.processors.batches import Row, pack
+from fastnn_client.processors._shared.base import Processor
+from fastnn_client.processors._shared.batches import Row, pack
 
 # Rows are sorted within a window. The first is small, so that sending starts at once, and each
 # next one is read bit by bit while the one before is sent, so that the server never waits.
@@ -41,7 +41,7 @@ class Budget:
         exact = max((i.shape[0] for i in spec.inputs if len(i.shape) > 1), default=0)
         exact = max(exact, 0) if not spec.max_batch_size else 0
         rows = min(processor.batch_rows, spec.max_batch_size or processor.batch_rows)
-        return cls(rows, tokens, processor._fixed_width or 0, exact)
+        return cls(rows, tokens, processor.fixed_width or 0, exact)
 
     def fits(self, rows: list[Row]) -> bool:
         """Whether these rows, the longest last, make one request."""

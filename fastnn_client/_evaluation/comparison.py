@@ -13,9 +13,9 @@ from fastnn_client._evaluation.pipeline import Pipeline
 from fastnn_client._evaluation.progress import progress_bar
 from fastnn_client._reports.report import Comparison
 from fastnn_client._values.errors import InputError
-from fastnn_client.processors.base import Processor
-from fastnn_client.processors.batches import Batch, Row, has_token_axis
-from fastnn_client.processors.loading import count, iterate
+from fastnn_client.processors._shared.base import Processor
+from fastnn_client.processors._shared.batches import Batch, Row, has_token_axis
+from fastnn_client.processors._shared.loading import count, iterate
 
 
 class _SideBySide(Pipeline):
@@ -89,7 +89,7 @@ def compare(
     """
     pipeline = _SideBySide(client, processor, concurrency=concurrency, batch_tokens=batch_tokens)
     pipeline.module = local_module
-    examples = processor._examples(examples)
+    examples = processor.as_examples(examples)
     training = [module for module in local_module.modules() if module.training]
     local_module.eval()
     seen = equal = 0

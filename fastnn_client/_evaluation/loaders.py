@@ -12,8 +12,8 @@ from fastnn_client._evaluation.requests import Requests
 from fastnn_client._evaluation.tally import Outcome
 from fastnn_client._values.errors import InputError
 from fastnn_client.metrics.tensors import is_classification
-from fastnn_client.processors.classification import judge_logits
-from fastnn_client.processors.examples import LABEL_KEYS
+from fastnn_client.processors._shared.classification import judge_logits
+from fastnn_client.processors._shared.example_errors import LABEL_KEYS
 
 
 def only_output(client: FastNNClient) -> str:

@@ -10,9 +10,10 @@ from fastnn_client._clients.blocking import FastNNClient
 from fastnn_client._evaluation.batching import Budget, group
 from fastnn_client._evaluation.requests import Requests, require_blocking
 from fastnn_client._values.errors import InputError
-from fastnn_client.processors.base import Processor
-from fastnn_client.processors.batches import Batch, Row, split_outputs
-from fastnn_client.processors.examples import LABEL_KEYS, blame, name_example
+from fastnn_client.processors._shared.base import Processor
+from fastnn_client.processors._shared.batches import Batch, Row, split_outputs
+from fastnn_client.processors._shared.example_errors import LABEL_KEYS, blame, name_example
+from fastnn_client.processors._shared.stages import encode_example
 
 _NAMED_EXAMPLES = 8
 _MOST_IN_FLIGHT = 32
@@ -109,11 +110,11 @@ class Pipeline:
         return outputs[0] if self._decodes_batches else self.processor.decode(outputs, rows)
 
     def _admit(self, index: int, example: Any, labelled: bool) -> list[Row]:
-        rows = self.processor._rows(example, index)
+        rows = encode_example(self.processor, example, index)
         item = Item(index, example, rows, truncated=any(row.truncated for row in rows))
         if labelled:
             with blame(example, index):
-                item.target = self.processor.target(self.processor._example(example))
+                item.target = self.processor.target(self.processor.as_example(example))
         self._open[index] = item
         return rows
 

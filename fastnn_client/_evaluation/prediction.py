@@ -9,8 +9,8 @@ from torch.utils.data import Dataset
 from fastnn_client._clients.blocking import FastNNClient
 from fastnn_client._evaluation.pipeline import Pipeline
 from fastnn_client._evaluation.progress import progress_bar
-from fastnn_client.processors.base import Processor, ResultT
-from fastnn_client.processors.loading import count, iterate
+from fastnn_client.processors._shared.base import Processor, ResultT
+from fastnn_client.processors._shared.loading import count, iterate
 
 
 def iter_predictions(
@@ -27,7 +27,7 @@ def iter_predictions(
     A bad example raises after the results of all those before it.
     """
     pipeline = Pipeline(client, processor, concurrency=concurrency, batch_tokens=batch_tokens)
-    examples = processor._examples(examples)
+    examples = processor.as_examples(examples)
     with (
         progress_bar("Predicting", count(examples), progress) as advance,
         closing(pipeline.run(enumerate(iterate(examples)), advance)) as items,

@@ -21,9 +21,9 @@ from fastnn_client._reports.report import Report
 from fastnn_client._values.errors import FastNNError, InputError
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.tensors import TensorScores
-from fastnn_client.processors.base import Processor
-from fastnn_client.processors.examples import blame, name_example
-from fastnn_client.processors.loading import BatchLoader, chunks, count
+from fastnn_client.processors._shared.base import Processor
+from fastnn_client.processors._shared.example_errors import blame, name_example
+from fastnn_client.processors._shared.loading import BatchLoader, chunks, count
 
 _EXAMPLES_AN_UPDATE = 32
 _EXAMPLES_AN_EXCHANGE = 256
@@ -76,7 +76,7 @@ def evaluate(
         else:
             options: Any = {"concurrency": concurrency, "batch_tokens": batch_tokens}
             job = _Examples(Pipeline(client, processor, output=output, **options))
-            examples = processor._examples(examples)
+            examples = processor.as_examples(examples)
         return _run(job, examples, MetricSet(metrics, job.default_metrics()), ranks, progress)
 
 
@@ -122,7 +122,7 @@ class _Examples(_Batches):
         with closing(self._pipeline.run(numbered, advance, labelled=True)) as items:
             for item in items:
                 with blame(item.example, item.index):
-                    example = self._processor._example(item.example)
+                    example = self._processor.as_example(item.example)
                     verdict = self._processor.judge(example, item.result, item.target)
                 named = [(name_example(item.example, item.index), verdict)] if verdict else []
                 yield Outcome(item.result, item.target, named, truncated=item.truncated)

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, RandomSampler, WeightedRandomSampler
 
 from fastnn_client._evaluation.ranks import Ranks
 from fastnn_client._values.errors import InputError
-from fastnn_client.processors.loading import count, is_indexable, iterate
+from fastnn_client.processors._shared.loading import count, is_indexable, iterate
 
 _ADVICE = "with distributed=True, give every rank the whole dataset, and evaluate shards it"
 _SAMPLED_VALUES = 4096

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastnn_client._reports.report import ConfusionMatrix, Mistake
-from fastnn_client.processors.base import Verdict
+from fastnn_client.processors._shared.base import Verdict
 
 _WORST_ERRORS = 20
 _MOST_LABELS = 64  # a larger confusion matrix cannot be read

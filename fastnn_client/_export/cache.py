@@ -4,8 +4,8 @@ import hashlib
 import shutil
 from pathlib import Path
 
+from fastnn_client._export.cache_folder import cached
 from fastnn_client._export.origin import Origin
-from fastnn_client._export.storage import cached
 
 _RECIPE = 1  # raise it when the exporter changes what it writes
 

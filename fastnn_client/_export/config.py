@@ -6,8 +6,8 @@ from typing import Any
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
+from fastnn_client._values.config_keys import FORMAT_PARAMETER
 from fastnn_client._values.errors import InputError
-from fastnn_client._values.tasks import FORMAT_PARAMETER
 
 FORMAT_VERSION = 1
 ModelConfig = Any  # tritonclient's message, which has no type stubs

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 from fastnn_client._export import shapes
+from fastnn_client._export.cache_folder import announce
 from fastnn_client._export.formats import Format, quietly
 from fastnn_client._export.signature import Batch, Flattened
-from fastnn_client._export.storage import announce
 from fastnn_client._values.errors import FastNNError, InputError
 
 # Allowed differences, as a share of an output's largest value.

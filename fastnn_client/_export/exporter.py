@@ -11,17 +11,18 @@ from typing import Any, Literal
 
 import torch
 
-from fastnn_client._export.checkpoints import load_model
+from fastnn_client._export.cache_folder import announce
 from fastnn_client._export.conversion import convert
-from fastnn_client._export.examples import OUTPUTS, example_for
 from fastnn_client._export.formats import FORMATS, quietly
-from fastnn_client._export.origin import Origin, check_task, find_origin, task_of_class
+from fastnn_client._export.origin import Origin, find_origin, task_of
+from fastnn_client._export.pretrained import load_model
 from fastnn_client._export.publishing import describe, next_version, publish
 from fastnn_client._export.signature import Flattened
-from fastnn_client._export.storage import announce
-from fastnn_client._values import tasks
+from fastnn_client._values.config_keys import CHECKPOINT_PARAMETER, TASK_PARAMETER
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.extras import require_extra
+from fastnn_client.processors._shared.export_recipe import CheckpointFacts, ExportRecipe
+from fastnn_client.processors._table import check_task, processor_class
 
 
 def export_model(
@@ -88,8 +89,9 @@ def export_model(
         raise InputError(f"'{name}' cannot name a model: use letters, digits, '_', '-' and '.'")
     folder = Path(repository).expanduser() / name
     next_version(folder, version)  # refuse before the slow part
+    recipe = processor_class(task).export_recipe if task else ExportRecipe()
     if max_batch_size is None:
-        max_batch_size = 4 if task == tasks.OBJECT_DETECTION else 32
+        max_batch_size = recipe.max_batch_size
 
     announce(f"Exporting {checkpoint or name} as {FORMATS[format].file} and checking it")
     if not isinstance(model, torch.nn.Module):
@@ -99,21 +101,23 @@ def export_model(
                 loaded.set_attn_implementation("eager")
         model = loaded
     with _for_inference(model) as module, tempfile.TemporaryDirectory() as temporary:
+        exported = module
         if task and _is_transformers(module):
-            output_names = output_names or OUTPUTS[task]
+            output_names = output_names or recipe.outputs
             if example is None:
-                example, usual_axes = example_for(module, task, checkpoint)
+                example, usual_axes = recipe.dummy_inputs(module, checkpoint)
                 free_axes = usual_axes if free_axes is None else free_axes
+            exported = recipe.wrap(module, checkpoint).eval()
         files = Path(temporary, "version")
         files.mkdir()
         inputs, outputs = convert(
-            Flattened(module, example, output_names),
+            Flattened(exported, example, output_names),
             FORMATS[format],
             files,
             batched=max_batch_size > 0,
             free_axes=free_axes,
         )
-        parameters = {tasks.TASK_PARAMETER: task, tasks.CHECKPOINT_PARAMETER: checkpoint}
+        parameters = {TASK_PARAMETER: task, CHECKPOINT_PARAMETER: checkpoint}
         config = describe(FORMATS[format].backend, inputs, outputs, max_batch_size, parameters)
         publish(files, config, folder, version)
     return folder
@@ -126,7 +130,7 @@ def _is_transformers(model: torch.nn.Module) -> bool:
 def _task_of(model: Any) -> str | None:
     if not _is_transformers(model):
         return None
-    return task_of_class(type(model).__name__, model.config.to_dict())
+    return task_of(CheckpointFacts(type(model).__name__, model.config.to_dict(), lambda _: False))
 
 
 def _origin_of(model: Any) -> Origin | None:

@@ -6,18 +6,14 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fastnn_client._values import tasks
 from fastnn_client._values.errors import InputError
+from fastnn_client.processors._table import TASKS, check_task, processor_class
 
-_HEADS = {
-    "ForQuestionAnswering": tasks.QUESTION_ANSWERING,
-    "ForSequenceClassification": tasks.TEXT_CLASSIFICATION,
-    "ForTokenClassification": tasks.TOKEN_CLASSIFICATION,
-    "ForImageClassification": tasks.IMAGE_CLASSIFICATION,
-    "ForObjectDetection": tasks.OBJECT_DETECTION,
-}
+if TYPE_CHECKING:
+    from fastnn_client.processors._shared.export_recipe import CheckpointFacts
+
 _MODEL_FILES = (".safetensors", ".bin", ".py")
 
 
@@ -44,38 +40,34 @@ class Origin:
         if "vision_config" in self.config:
             return self.architecture.endswith("ForConditionalGeneration")
         causal = self.architecture.endswith(("ForCausalLM", "LMHeadModel"))
-        return causal and not self._is_sentence_transformer()
+        return causal and not self.has_file("modules.json")
 
     def task(self, asked: str | None = None) -> str:
-        found = asked or task_of_class(self.architecture, self.config)
-        if not found and self._is_sentence_transformer():
-            found = tasks.EMBEDDING
+        found = asked or task_of(self.facts)
         if not found:
             raise InputError(
                 f"the task of {self.checkpoint}, a {self.architecture}, is not clear: "
-                f"give --task, one of {', '.join(tasks.TASKS)}"
+                f"give --task, one of {', '.join(TASKS)}"
             )
         return check_task(found)
 
-    def _is_sentence_transformer(self) -> bool:
+    @property
+    def facts(self) -> "CheckpointFacts":
+        from fastnn_client.processors._shared.export_recipe import CheckpointFacts
+
+        return CheckpointFacts(self.architecture, self.config, self.has_file)
+
+    def has_file(self, name: str) -> bool:
         if Path(self.checkpoint).is_absolute():
-            return Path(self.checkpoint, "modules.json").is_file()
+            return Path(self.checkpoint, name).is_file()
         try:
-            return _hub_file(self.checkpoint, "modules.json").is_file()
+            return _hub_file(self.checkpoint, name).is_file()
         except UnknownCheckpoint:
             return False
 
 
-def check_task(task: str) -> str:
-    if task not in tasks.TASKS:
-        raise InputError(f"'{task}' is not a task. The tasks are {', '.join(tasks.TASKS)}")
-    return task
-
-
-def task_of_class(name: str, config: dict[str, Any]) -> str | None:
-    bare_text_model = re.search(r"(?<!Head)Model$", name) and "vocab_size" in config
-    heads = (task for head, task in _HEADS.items() if head in name)
-    return next(heads, tasks.EMBEDDING if bare_text_model else None)
+def task_of(facts: "CheckpointFacts") -> str | None:
+    return next((task for task in TASKS if processor_class(task).export_recipe.suits(facts)), None)
 
 
 def find_origin(checkpoint: str | os.PathLike[str]) -> Origin:

@@ -17,8 +17,8 @@ from fastnn_client._export.config import (
     write_config,
 )
 from fastnn_client._export.conversion import Port
+from fastnn_client._values.config_keys import CHECKPOINT_PARAMETER, FORMAT_PARAMETER, TASK_PARAMETER
 from fastnn_client._values.errors import InputError
-from fastnn_client._values.tasks import CHECKPOINT_PARAMETER, FORMAT_PARAMETER, TASK_PARAMETER
 
 _ORIGIN = (CHECKPOINT_PARAMETER, TASK_PARAMETER)
 

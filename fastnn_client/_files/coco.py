@@ -3,23 +3,18 @@
 from collections.abc import Iterator
 from typing import Any
 
-from fastnn_client._files.cells import as_list, exact_text, number, objects, shown
-from fastnn_client._files.columns import IMAGE_TASKS
-from fastnn_client._files.examples import Example, errors_at, find_image, mapped_label
 from fastnn_client._files.options import ReadOptions
+from fastnn_client._files.records import Example, errors_at
 from fastnn_client._values.errors import InputError
-from fastnn_client._values.tasks import OBJECT_DETECTION
+from fastnn_client.processors._shared.cells import as_list, exact_text, number, objects, shown
 
 _FIELDS = ("boxes", "labels", "iscrowd", "area")
 
 
 def read_coco(document: dict[str, Any], options: ReadOptions) -> Iterator[Example]:
-    path, detecting = options.path, options.task == OBJECT_DETECTION
-    if options.task not in IMAGE_TASKS or (options.labels and not detecting):
-        raise InputError(
-            f"{path} is a COCO file, which is for {OBJECT_DETECTION}, "
-            f"but the task is {options.task}"
-        )
+    path, detecting = options.path, "coco" in options.wanted.layouts
+    if options.labels or options.wanted.main != "image":
+        options.require_layout("coco", "is a COCO file, which is")
     options.refuse_columns("COCO JSON")
     images = _by_id(document, "images", options)
     labelled = "annotations" in document if options.labels is None else options.labels
@@ -27,10 +22,11 @@ def read_coco(document: dict[str, Any], options: ReadOptions) -> Iterator[Exampl
     # COCO's own layout has annotations/instances_val2017.json beside val2017/.
     split, root = path.stem.rpartition("_")[2], path.absolute().parent.parent
     folders = (path.parent / "images", path.parent / split, root / split, root / "images" / split)
+    reader = options.cell_reader(True, *folders)
     for place, (key, image) in enumerate(images.items()):
         source = f"{path}, images[{place}]"
         with errors_at(source):
-            file = find_image(exact_text(image.get("file_name"), "file_name"), options, *folders)
+            file = reader.find_file(exact_text(image.get("file_name"), "file_name"), "image")
             example: Example = {"source": source, "id": key, "image": file}
             if key in found and image.get("width") and image.get("height"):
                 example |= {side: round(number(image[side], side)) for side in ("width", "height")}
@@ -43,7 +39,7 @@ def _annotations(
     names = {}
     for key, category in _by_id(document, "categories", options).items():
         with errors_at(f"{options.path}, category {key}"):
-            names[key] = mapped_label(exact_text(category.get("name"), "name"), options)
+            names[key] = options.cell_reader().label(exact_text(category.get("name"), "name"))
     found: dict[int | str, Example] = {key: {field: [] for field in _FIELDS} for key in images}
     for place, entry in enumerate(objects(document, "annotations", str(options.path))):
         with errors_at(f"{options.path}, annotations[{place}]"):

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from fastnn_client._files.columns import TASK_ROLES
 from fastnn_client._values.folding import fold
 from fastnn_client._values.image_suffixes import IMAGE_SUFFIXES
+from fastnn_client.processors._shared.file_columns import FileColumns
 
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _NAME = re.compile(r"[\w\-/#():]{1,30}( [\w\-/#()]{1,30}){0,2}")
@@ -65,18 +65,20 @@ def fits(columns: Sequence[Column], cells: Sequence[str]) -> bool:
     return len(cells) == len(columns) and all(map(Column.could_hold, columns, cells))
 
 
-def guess_roles(columns: Sequence[Column], task: str, taken: dict[str, int]) -> dict[str, int]:
+def guess_roles(
+    columns: Sequence[Column], takes: FileColumns, taken: dict[str, int]
+) -> dict[str, int]:
     """Fill the roles of a table without a header, as far as its content leaves no doubt."""
-    roles, found = TASK_ROLES[task], dict(taken)
+    found = dict(taken)
     free = [place for place, column in enumerate(columns) if column.counts]
     free = [place for place in free if place not in taken.values()]
-    wanted = [role for role in ("image", "text", "text_pair") if role in roles]
-    if "question" in roles:
+    wanted = list(takes.inputs)
+    if len(takes.required(labelled=False)) > 1:
         return found
     if wanted[0] not in found:
         wanted = [role for role in wanted if role not in found]
         inputs = [
-            at for at in free if (columns[at].images if "image" in roles else columns[at].prose)
+            at for at in free if (columns[at].images if takes.suffixes else columns[at].prose)
         ]
         if not inputs:
             inputs = [at for at in free if not (columns[at].numeric or columns[at].categorical)]

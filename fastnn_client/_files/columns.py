@@ -4,16 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
-from fastnn_client._values import tasks
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.folding import fold
+from fastnn_client.processors._shared.file_columns import FileColumns
 
-IMAGE_TASKS = (tasks.IMAGE_CLASSIFICATION, tasks.OBJECT_DETECTION)
-
-_ID = "id idx uid guid qid example_id question_id pair_id image_id"
-_TEXT = "text sentence review tweet comment content document utterance message body input"
-_LABEL = "label labels gold_label class category sentiment target intent topic score"
-_IMAGE = "image img image_path file_name filename file_path path file"
 _SECOND_TEXT = "text_pair sentence2 sentence_b text2 text_b question2 hypothesis"
 _PAIRS = (
     ("text", "text_pair"),
@@ -29,30 +23,6 @@ _PAIRS = (
     ("question", "passage"),
 )
 
-# The usual names of each role's column, likeliest first. Pairs of texts are named in _PAIRS.
-TASK_ROLES: dict[str, dict[str, str]] = {
-    tasks.QUESTION_ANSWERING: {
-        "question": "question query",
-        "context": "context passage paragraph document text",
-        "label": "answers answer answer_text label",
-        "id": _ID,
-    },
-    tasks.TEXT_CLASSIFICATION: {"text": _TEXT, "text_pair": "", "label": _LABEL, "id": _ID},
-    tasks.TOKEN_CLASSIFICATION: {
-        "text": f"tokens words {_TEXT}",
-        "label": "tags ner_tags ner labels label",
-        "id": _ID,
-    },
-    tasks.EMBEDDING: {
-        "text": _TEXT,
-        "text_pair": "",
-        "label": "score similarity similarity_score relatedness_score label",
-        "id": _ID,
-    },
-    tasks.IMAGE_CLASSIFICATION: {"image": _IMAGE, "label": _LABEL, "id": _ID},
-    tasks.OBJECT_DETECTION: {"image": _IMAGE, "label": "labels categories", "id": _ID},
-}
-
 
 def name_key(name: str) -> str:
     """The form in which column names are compared, so `Sentence 1` is `sentence1`."""
@@ -63,24 +33,17 @@ def column_flag(role: str) -> str:
     return f"--{role.replace('_', '-')}-column"
 
 
-def known_names(task: str, chosen: Mapping[str, str]) -> set[str]:
+def known_names(wanted: FileColumns, chosen: Mapping[str, str]) -> set[str]:
     """The keys of all the names that mark a row as the header."""
-    names = " ".join(TASK_ROLES[task].values()).split()
-    if "text_pair" in TASK_ROLES[task]:
+    names = " ".join(wanted.roles.values()).split()
+    if "text_pair" in wanted.roles:
         names += [name for pair in _PAIRS for name in pair]
     return {name_key(name) for name in (*names, *chosen.values()) if not name.isdecimal()}
 
 
-def required_roles(task: str, labels: bool | None) -> list[str]:
-    optional = {"id"} if labels else {"id", "label"}
-    if not (labels and task == tasks.EMBEDDING):
-        optional.add("text_pair")
-    return [role for role in TASK_ROLES[task] if role not in optional]
-
-
 def find_columns(
     names: Sequence[str],
-    task: str,
+    wanted: FileColumns,
     chosen: Mapping[str, str],
     labels: bool | None,
     where: str,
@@ -88,7 +51,7 @@ def find_columns(
 ) -> dict[str, int]:
     """Give each role's position among `names`, or say which flag would."""
     try:
-        return _find_columns(tuple(names), task, tuple(chosen.items()), labels)
+        return _find_columns(tuple(names), wanted, tuple(chosen.items()), labels)
     except InputError as error:
         listed = ", ".join(repr(name[:40]) for name in names[:30]) or "none"
         raise InputError(f"{where}: {error}; its columns are {listed}{advice}") from None
@@ -96,7 +59,10 @@ def find_columns(
 
 @lru_cache(maxsize=64)  # JSON Lines asks again for every record
 def _find_columns(
-    names: tuple[str, ...], task: str, chosen: tuple[tuple[str, str], ...], labels: bool | None
+    names: tuple[str, ...],
+    wanted: FileColumns,
+    chosen: tuple[tuple[str, str], ...],
+    labels: bool | None,
 ) -> dict[str, int]:
     keys = [name_key(name) for name in names]
     found = {role: _chosen_position(names, keys, role, name) for role, name in chosen}
@@ -110,18 +76,18 @@ def _find_columns(
             raise InputError(f"{len(places)} columns are called {name!r}, so give one's number")
         return places[0] if places else None
 
-    if "text_pair" in TASK_ROLES[task] and "text" not in found:
+    if "text_pair" in wanted.roles and "text" not in found:
         for first, second in _PAIRS:
             text, pair = free(first), found.get("text_pair", free(second))
             if text is not None and pair is not None:
                 found |= {"text": text, "text_pair": pair}
                 break
-    for role, usual in TASK_ROLES[task].items():
+    for role, usual in wanted.roles.items():
         for name in usual.split():
             if role not in found and (place := free(name)) is not None:
                 found[role] = place
-    required = required_roles(task, labels)
-    if "text_pair" in TASK_ROLES[task] and ("text_pair" in required or "text" not in dict(chosen)):
+    required = wanted.required(bool(labels))
+    if "text_pair" in wanted.roles and ("text_pair" in required or "text" not in dict(chosen)):
         for name in _SECOND_TEXT.split():
             if "text_pair" not in found and (place := free(name)) is not None:
                 found["text_pair"] = place

@@ -5,20 +5,16 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fastnn_client._files.cells import clean_text
-from fastnn_client._files.columns import TASK_ROLES, column_flag, name_key
-from fastnn_client._files.examples import Example, mapped_label
+from fastnn_client._files.columns import column_flag, known_names, name_key
 from fastnn_client._files.lines import Line, filled, read_lines, sample_lines
 from fastnn_client._files.options import ReadOptions
+from fastnn_client._files.records import Example
 from fastnn_client._values import limits
 from fastnn_client._values.errors import InputError
-from fastnn_client._values.tasks import TOKEN_CLASSIFICATION
+from fastnn_client.processors._shared.cells import clean_text
 
 _TAG = re.compile(r"O|[BIESLU][-_]\S+", re.IGNORECASE)
-_NAMES = {
-    *map(name_key, " ".join(TASK_ROLES[TOKEN_CLASSIFICATION].values()).split()),
-    *("token", "word", "tag", "nertag", "pos", "chunk"),
-}
+_NAMES = {"token", "word", "tag", "nertag", "pos", "chunk"}
 
 
 @dataclass(frozen=True)
@@ -65,23 +61,21 @@ def looks_like_conll(sample: list[Line]) -> bool:
 
 
 def read_conll(options: ReadOptions) -> Iterator[Example]:
-    if options.task != TOKEN_CLASSIFICATION:
-        raise InputError(
-            f"{options.path} holds CoNLL columns, which are for {TOKEN_CLASSIFICATION}, "
-            f"but the task is {options.task}"
-        )
+    options.require_layout("conll", "holds CoNLL columns, which are")
     shape = _Shape.of(sample_lines(options))
     if not shape.rows:
         return
     has_header = options.header
     if has_header is None:
-        has_header = shape.width > 1 and _NAMES.issuperset(map(name_key, shape.rows[0]))
+        names = _NAMES | known_names(options.wanted, {})
+        has_header = shape.width > 1 and names.issuperset(map(name_key, shape.rows[0]))
     token_at, tag_at = _places(shape, has_header, options)
+    reader = options.cell_reader()
     for sentence in _sentences(options, shape, has_header):
         example: Example = {"source": f"{options.path}:{sentence[0][0]}"}
         example["tokens"] = [_token(cells[token_at]) for _, cells in sentence]
         if tag_at is not None:
-            example["tags"] = [mapped_label(cells[tag_at], options) for _, cells in sentence]
+            example["tags"] = [reader.label(cells[tag_at]) for _, cells in sentence]
             example["tag_sources"] = [f"{options.path}:{number}" for number, _ in sentence]
         yield example
 

@@ -8,7 +8,6 @@ from fastnn_client._files.options import ReadOptions
 from fastnn_client._files.table_layout import best_cut
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.image_suffixes import IMAGE_SUFFIXES
-from fastnn_client._values.tasks import TOKEN_CLASSIFICATION
 
 _SIGNATURES = {b"PAR1\x15": "parquet", b"\x89PNG\r\n": "images", b"\xff\xd8\xff": "images"}
 _UNREAD = {
@@ -51,7 +50,7 @@ def detect_format(options: ReadOptions) -> str:
     if options.separator:
         return "csv"
     sample = sample_lines(options)
-    if options.task == TOKEN_CLASSIFICATION and looks_like_conll(sample):
+    if "conll" in options.wanted.layouts and looks_like_conll(sample):
         return "conll"
     if suffix in (".csv", ".tsv") or _looks_like_table(sample, options):
         return "csv"

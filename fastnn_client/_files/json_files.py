@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from fastnn_client._files.coco import read_coco
-from fastnn_client._files.examples import Example, example_from_record
 from fastnn_client._files.lines import filled, first_characters, read_lines
 from fastnn_client._files.options import ReadOptions
+from fastnn_client._files.records import Example, example_from_record
 from fastnn_client._files.squad import read_squad
 from fastnn_client._values import limits
 from fastnn_client._values.errors import InputError

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fastnn_client._files.columns import TASK_ROLES, column_flag
+from fastnn_client._files.columns import column_flag
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.folding import fold
-from fastnn_client._values.tasks import TASKS
+from fastnn_client.processors._shared.file_columns import CellReader
+from fastnn_client.processors._table import TASKS, processor_class
 
 FORMATS = ("json", "csv", "conll", "text", "parquet", "images")
 
@@ -35,15 +36,17 @@ class ReadOptions:
     _notes: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        if self.task not in TASKS:
-            raise InputError(f"unknown task {self.task!r}; the tasks are {', '.join(TASKS)}")
+        self.processor = processor_class(self.task)
+        if self.processor.file_columns is None:
+            raise InputError(f"{self.task} states no file_columns")
+        self.wanted = self.processor.file_columns
         if self.format is not None:
             self.format = _FORMAT_SYNONYMS.get(self.format.lower(), self.format.lower())
             if self.format not in FORMATS:
                 raise InputError(
                     f"unknown format {self.format!r}; the formats are {', '.join(FORMATS)}"
                 )
-        roles = TASK_ROLES[self.task]
+        roles = self.wanted.roles
         for role in self.columns:
             if role not in roles:
                 raise InputError(
@@ -63,6 +66,19 @@ class ReadOptions:
                 raise InputError(f"unknown encoding {self.encoding!r}") from None
             self.encoding = codecs.lookup(self.encoding).name
         self.label_map = {fold(name): to for name, to in self.label_map.items()}
+
+    def cell_reader(self, typed: bool = True, *others: Path) -> CellReader:
+        folders = [self.image_folder] if self.image_folder else [self.path.parent, *others]
+        return CellReader(self.label_map, folders, typed)
+
+    def require_layout(self, layout: str, problem: str) -> None:
+        """Refuse a special layout that holds another task's examples."""
+        if layout not in self.wanted.layouts:
+            declared = {task: processor_class(task).file_columns for task in TASKS}
+            suited = [task for task, its in declared.items() if its and layout in its.layouts]
+            raise InputError(
+                f"{self.path} {problem} for {' or '.join(suited)}, but the task is {self.task}"
+            )
 
     def note(self, message: str) -> None:
         """Log what was passed over, once however often the file is read."""

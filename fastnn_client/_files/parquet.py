@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from fastnn_client._files.columns import find_columns
-from fastnn_client._files.examples import BOX_FIELDS, Example, build_example
 from fastnn_client._files.options import ReadOptions
+from fastnn_client._files.records import Example, build_example
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.extras import require_extra
 
@@ -27,9 +27,9 @@ def _rows(options: ReadOptions) -> Iterator[dict[str, Any]]:
         try:
             file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
             names = file.schema_arrow.names
-            roles = find_columns(names, options.task, options.columns, options.labels, str(path))
+            roles = find_columns(names, options.wanted, options.columns, options.labels, str(path))
             columns = {role: names[place] for role, place in roles.items()}
-            columns |= {field: field for field in BOX_FIELDS if field in names}
+            columns |= {field: field for field in options.wanted.extras if field in names}
             classes = _class_names(file.schema_arrow.metadata, columns.get("label"))
             for batch in file.iter_batches(_BATCH_ROWS, columns=list(columns.values())):
                 for row in batch.to_pylist():

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from fastnn_client._files.conll import read_conll
-from fastnn_client._files.examples import Example
 from fastnn_client._files.formats import detect_format
 from fastnn_client._files.image_folders import read_images
 from fastnn_client._files.json_files import read_json
 from fastnn_client._files.options import ReadOptions
 from fastnn_client._files.parquet import read_parquet
 from fastnn_client._files.plain_text import read_plain_text
+from fastnn_client._files.records import Example
 from fastnn_client._files.tables import read_table
 from fastnn_client._values.errors import InputError
 

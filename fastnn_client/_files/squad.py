@@ -3,19 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from fastnn_client._files.cells import objects
-from fastnn_client._files.examples import Example, build_example
 from fastnn_client._files.options import ReadOptions
-from fastnn_client._values.errors import InputError
-from fastnn_client._values.tasks import QUESTION_ANSWERING
+from fastnn_client._files.records import Example, build_example
+from fastnn_client.processors._shared.cells import objects
 
 
 def read_squad(articles: list[Any], options: ReadOptions) -> Iterator[Example]:
-    if options.task != QUESTION_ANSWERING:
-        raise InputError(
-            f"{options.path} is a SQuAD file, which is for {QUESTION_ANSWERING}, "
-            f"but the task is {options.task}"
-        )
+    options.require_layout("squad", "is a SQuAD file, which is")
     options.refuse_columns("SQuAD JSON")
     for a, article in enumerate(objects({"data": articles}, "data", str(options.path))):
         in_article = f"{options.path}, data[{a}]"

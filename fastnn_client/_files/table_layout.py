@@ -17,7 +17,6 @@ from fastnn_client._files.columns import (
     find_columns,
     known_names,
     name_key,
-    required_roles,
 )
 from fastnn_client._files.lines import Line
 from fastnn_client._files.options import ReadOptions
@@ -76,7 +75,7 @@ def best_cut(sample: list[Line], options: ReadOptions) -> Cut:
 
 def _cut(sample: list[Line], separator: str, options: ReadOptions) -> Cut:
     rows = [row for row in RowReader(separator).rows(sample) if any(row[1])]
-    known = known_names(options.task, options.columns) if options.header is not False else set()
+    known = known_names(options.wanted, options.columns) if options.header is not False else set()
     counts = [
         len(known.intersection(name_key(cell) for cell in cells[:1000] if len(cell) < 200))
         for _, cells in rows[:_HEADER_WITHIN]
@@ -109,7 +108,7 @@ def find_layout(cut: Cut, options: ReadOptions) -> Layout:
     _check_title(cut.rows[:header], number, columns, options)
     advice = "" if cut.known else "; if that is a row of data, pass --no-header-row"
     where = f"{options.path}:{number}"
-    roles = find_columns(names, options.task, options.columns, options.labels, where, advice)
+    roles = find_columns(names, options.wanted, options.columns, options.labels, where, advice)
     return Layout(cut.separator, names, number + 1, columns, roles)
 
 
@@ -174,9 +173,9 @@ def _headerless_layout(cut: Cut, options: ReadOptions) -> Layout:
     chosen = {role: int(name) - 1 for role, name in options.columns.items()}
     if len(set(chosen.values())) < len(chosen):
         raise InputError(f"{options.path}: one column was named for two purposes")
-    roles = guess_roles(columns, options.task, chosen)
+    roles = guess_roles(columns, options.wanted, chosen)
     if missing := [
-        role for role in required_roles(options.task, options.labels) if role not in roles
+        role for role in options.wanted.required(bool(options.labels)) if role not in roles
     ]:
         raise InputError(
             f"{options.path} has {cut.width} column(s) and no header, and none is plainly the "

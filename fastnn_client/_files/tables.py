@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 
 from fastnn_client._files.column_kinds import is_number
-from fastnn_client._files.examples import Example, build_example
 from fastnn_client._files.lines import read_lines, sample_lines
 from fastnn_client._files.options import ReadOptions
+from fastnn_client._files.records import Example, build_example
 from fastnn_client._files.rows import RowReader
 from fastnn_client._files.table_layout import Layout, best_cut, find_layout
 from fastnn_client._values.errors import InputError

@@ -11,9 +11,9 @@ from typing import Any
 
 from fastnn_client._generation.options import Prompt
 from fastnn_client._values import limits
+from fastnn_client._values.config_keys import CHECKPOINT_PARAMETER
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.spec import ModelSpec
-from fastnn_client._values.tasks import CHECKPOINT_PARAMETER
 
 
 def prompt_text(prompt: Prompt, tokenizer: Any, spec: ModelSpec) -> str:

@@ -9,7 +9,7 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from fastnn_client._export.storage import announce, cached
+from fastnn_client._export.cache_folder import announce, cached
 from fastnn_client._serving.installer import pip
 from fastnn_client._serving.interpreters import VERSIONS
 from fastnn_client._values.errors import FastNNError

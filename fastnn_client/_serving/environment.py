@@ -7,7 +7,7 @@ from importlib import metadata
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from fastnn_client._export.storage import announce, cached
+from fastnn_client._export.cache_folder import announce, cached
 from fastnn_client._serving.installer import pip
 from fastnn_client._serving.interpreters import Interpreter
 from fastnn_client._values.extras import require_extra

@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fastnn_client._export.storage import announce
+from fastnn_client._export.cache_folder import announce
 from fastnn_client._values.errors import FastNNError
 
 RUNTIME = Path(__file__).with_name("runtime")

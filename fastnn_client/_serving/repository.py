@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fastnn_client._export.cache import cached_export
+from fastnn_client._export.cache_folder import announce
 from fastnn_client._export.config import check_format, parameters_of, read_config, write_config
 from fastnn_client._export.origin import find_origin
-from fastnn_client._export.storage import announce
+from fastnn_client._values.config_keys import CHECKPOINT_PARAMETER, TASK_PARAMETER
 from fastnn_client._values.errors import InputError
-from fastnn_client._values.tasks import CHECKPOINT_PARAMETER, TASK_PARAMETER
 
 BUNDLED = (Path(__file__).parents[1] / "model_repository").resolve()
 _BUNDLED_DEFAULTS = ("simple", "distilbert-squad")  # the others take a gigabyte of memory each

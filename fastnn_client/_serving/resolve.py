@@ -13,8 +13,8 @@ from fastnn_client._serving.distribution import check_platform
 from fastnn_client._serving.interpreters import find_interpreter
 from fastnn_client._serving.local import COMPLETE_CONFIGS, LocalTriton
 from fastnn_client._serving.repository import BUNDLED, model_names
+from fastnn_client._values.config_keys import CHECKPOINT_PARAMETER
 from fastnn_client._values.errors import InputError
-from fastnn_client._values.tasks import CHECKPOINT_PARAMETER
 
 
 @contextmanager

@@ -5,18 +5,25 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
 from torch.utils.data import DataLoader, Dataset
 
+from fastnn_client._values.config_keys import CHECKPOINT_PARAMETER, TASK_PARAMETER
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.spec import ModelSpec
-from fastnn_client._values.tasks import CHECKPOINT_PARAMETER, TASK_PARAMETER
-from fastnn_client.processors.batches import Batch, Row, split_outputs, stack
-from fastnn_client.processors.examples import blame
-from fastnn_client.processors.loading import BatchLoader, RowDataset, RowStream, is_indexable
+from fastnn_client.processors._shared.batches import Batch, Row, add_batch_axis, stack
+from fastnn_client.processors._shared.export_recipe import ExportRecipe
+from fastnn_client.processors._shared.file_columns import CellReader, FileColumns
+from fastnn_client.processors._shared.loading import (
+    BatchLoader,
+    RowDataset,
+    RowStream,
+    is_indexable,
+)
+from fastnn_client.processors._shared.stages import Decoder
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -55,11 +62,28 @@ class Verdict:
     confusion: Sequence[tuple[str, str]] = ()
 
 
+@dataclass(frozen=True)
+class Attachment:
+    """A field of a prediction that is saved as a file of its own. The line holds its path."""
+
+    suffix: str
+    content: bytes
+
+
+class RunFigures(Protocol):
+    """Figures about a run that are no scores, such as token counts."""
+
+    def update(self, results: Sequence[Any], /) -> None: ...
+
+    def compute(self, seconds: float, /) -> dict[str, float]: ...
+
+
 class Processor(Generic[ResultT]):
     """Turns examples into batches, and a model's outputs into results.
 
-    A subclass writes `encode` and `decode`. For `evaluate`, its examples hold a `label`, or it
-    overrides `target`. Everything else is optional.
+    A subclass writes `encode` and `decode`, or their faster forms `encode_batch` and
+    `decode_batch`. Of each pair, the one that the lowest subclass defines is used. For `evaluate`,
+    its examples hold a `label`, or it overrides `target`. Everything else is optional.
 
     Attributes:
         task: The task's name, for reports.
@@ -67,8 +91,15 @@ class Processor(Generic[ResultT]):
         single_row: A promise that every example is one row, so that counting needs no encoding.
         pad_values: The inputs that may be padded, each with its filler. Others must agree in shape.
         padding_side: Where the filler goes, `"right"` or `"left"`.
-        batch_rows: The most rows in a request of `predict` or `evaluate`.
-        batch_tokens: The most tokens in such a request, padding included.
+        batch_rows: The rows in a request of `predict` or `evaluate`, at the start of a run.
+        batch_tokens: The tokens in such a request, padding included.
+        max_batch_rows: The most rows, however fast larger requests would be.
+        sent_as: How `predict` and `evaluate` send rows. With `request` they are padded into
+            batches. With `generate` or `speak` each row is the keywords of one such call, and
+            with `sequence` an example's rows are the steps of one sequence.
+        file_columns: The columns that `read_row` takes. With `None`, an example is a file's
+            whole row, by column name.
+        export_recipe: How a checkpoint is served for the task.
     """
 
     task: ClassVar[str | None] = None
@@ -78,6 +109,10 @@ class Processor(Generic[ResultT]):
     padding_side: str = "right"
     batch_rows: int = 64
     batch_tokens: int = 1024
+    max_batch_rows: int | None = None
+    sent_as: Literal["request", "generate", "speak", "sequence"] = "request"
+    file_columns: ClassVar[FileColumns | None] = None
+    export_recipe: ClassVar[ExportRecipe] = ExportRecipe()
     _shapes: Mapping[str, tuple[int, ...]] = {}
 
     @classmethod
@@ -104,6 +139,19 @@ class Processor(Generic[ResultT]):
             raise InputError(f"model {spec.name!r} is for {task}, {cls.__name__} for {cls.task}")
         return cls.from_pretrained(checkpoint, **options).for_model(client)
 
+    @classmethod
+    def read_row(cls, cells: Mapping[str, Any], reader: CellReader) -> dict[str, Any]:
+        """An example from a file's cells, by the roles in `file_columns`.
+
+        `label` is among them only where the row has one that is wanted.
+        """
+        return dict(cells)
+
+    @classmethod
+    def options_for(cls, examples: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+        """The options that a labelled file calls for, unless the user gives others."""
+        return {}
+
     def for_model(self, client: Described) -> Self:
         """A copy that pads to the model's sizes where those are fixed.
 
@@ -116,11 +164,37 @@ class Processor(Generic[ResultT]):
 
     def encode(self, example: Any) -> Mapping[str, Any] | Sequence[Mapping[str, Any]]:
         """One example as a row, or as a list of rows. A row is a dict of inputs, or a `Row`."""
-        raise NotImplementedError(f"{type(self).__name__} must define encode")
+        if type(self).encode_batch is Processor.encode_batch:
+            raise NotImplementedError(f"{type(self).__name__} must define encode")
+        encoded: Mapping[str, Any] | Sequence[Mapping[str, Any]] = self.encode_batch([example])[0]
+        return encoded
+
+    def encode_batch(self, examples: Sequence[Any]) -> Sequence[Any]:
+        """What `encode` gives, for each of many examples."""
+        return [self.encode(example) for example in examples]
 
     def decode(self, outputs: Sequence[Mapping[str, Any]], rows: Sequence[Row]) -> ResultT:
         """One example's result, from its rows and the outputs of each, without a batch axis."""
+        if type(self).decode_batch is Processor.decode_batch:
+            raise NotImplementedError(f"{type(self).__name__} must define decode")
+        batches = ({name: add_batch_axis(value) for name, value in own.items()} for own in outputs)
+        parts = [self.decode_batch(own, [row])[0] for own, row in zip(batches, rows, strict=True)]
+        return self.join_rows(parts, rows)
+
+    def decode_batch(self, outputs: Mapping[str, Any], rows: Sequence[Row]) -> Sequence[Any]:
+        """For each row of a batch, its example's result, or its part of that for `join_rows`."""
         raise NotImplementedError(f"{type(self).__name__} must define decode")
+
+    def join_rows(self, parts: Sequence[Any], rows: Sequence[Row]) -> ResultT:
+        """One example's result, from what `decode_batch` gave for each of its rows."""
+        if len(parts) > 1:
+            raise NotImplementedError(f"{type(self).__name__} makes several rows: define join_rows")
+        result: ResultT = parts[0]
+        return result
+
+    def outputs_read(self, available: Sequence[str]) -> Sequence[str]:
+        """Which of the model's outputs to ask for. A subclass that decodes anew gets them all."""
+        return available
 
     def collate(self, rows: Sequence[Row]) -> Batch:
         """Pad and join rows. It serves as `collate_fn` for the dataset that `process` gives."""
@@ -140,7 +214,7 @@ class Processor(Generic[ResultT]):
 
     def process(self, examples: Iterable[Any] | Dataset[Any]) -> Dataset[Row]:
         """The examples as a dataset of unpadded rows: iterable if they are, else map-style."""
-        examples = self._examples(examples)
+        examples = self.as_examples(examples)
         return (RowDataset if is_indexable(examples) else RowStream)(self, examples)
 
     def process_batch(
@@ -166,7 +240,7 @@ class Processor(Generic[ResultT]):
             raise InputError(f"mini_batch_size must be at least 1, not {mini_batch_size}")
         return BatchLoader(
             self,
-            self._examples(examples),
+            self.as_examples(examples),
             mini_batch_size,
             group_by_length,
             num_workers=num_workers,
@@ -180,9 +254,10 @@ class Processor(Generic[ResultT]):
                 "process_output_batch(outputs, batch) takes a batch from process_batch as its "
                 f"second argument, not {type(batch).__name__}"
             )
-        pairs = zip(split_outputs(outputs, len(batch.rows)), batch.rows, strict=True)
+        decoder = Decoder(self)
+        pairs = zip(decoder.parts(outputs, batch), batch.rows, strict=True)
         examples = (list(group) for _, group in groupby(pairs, lambda pair: pair[1].index))
-        return [self.decode([out for out, _ in own], [row for _, row in own]) for own in examples]
+        return [decoder.result(*map(list, zip(*own, strict=True))) for own in examples]
 
     def target(self, example: Any) -> Any:
         """The right answer to an example. A missing or unknown label raises `InputError`."""
@@ -206,13 +281,31 @@ class Processor(Generic[ResultT]):
         """Whether two results say the same, their scores aside. `compare` counts these."""
         return bool(first == second)
 
+    def run_figures(self) -> RunFigures | None:
+        """A new accumulator of the report's figures that are no scores, if the task has any."""
+        return None
+
+    def prediction_fields(self, example: Any, result: ResultT) -> dict[str, Any]:
+        """The keys of the example's line in a file of predictions, after its id or source."""
+        if isinstance(result, Mapping):
+            return dict(result)
+        if is_dataclass(result):
+            return {field.name: getattr(result, field.name) for field in fields(result)}
+        return {"prediction": result}
+
+    def prediction_array(self, result: ResultT) -> Any:
+        """The result's row in a `.npy` file."""
+        if not hasattr(result, "__array__"):
+            raise InputError(f"a {type(result).__name__} is no array, so it cannot go in a .npy")
+        return result
+
     @property
-    def _fixed_width(self) -> int | None:
+    def fixed_width(self) -> int | None:
         """The number of tokens that the model insists on, if it does."""
         shape = self._shapes.get("input_ids", ())
         return shape[0] if len(shape) == 1 and shape[0] > 0 else None
 
-    def _examples(self, examples: Any) -> Any:
+    def as_examples(self, examples: Any) -> Any:
         """What the caller gave, as a collection of examples."""
         if isinstance(examples, RowDataset | RowStream | BatchLoader):
             return examples.examples
@@ -226,19 +319,8 @@ class Processor(Generic[ResultT]):
             )
         return examples
 
-    def _example(self, example: Any) -> Any:
+    def as_example(self, example: Any) -> Any:
         """An example as `encode`, `target` and `judge` get it."""
         if self.bare_key is None or isinstance(example, Mapping):
             return example
         return {self.bare_key: example}
-
-    def _rows(self, example: Any, index: int) -> list[Row]:
-        with blame(example, index):
-            encoded = self.encode(self._example(example))
-            made = [encoded] if isinstance(encoded, Mapping) else list(encoded or ())
-            if not made or not all(isinstance(row, Mapping) for row in made):
-                raise InputError("encode must give a dict of inputs, or a list of such dicts")
-        rows = [row if isinstance(row, Row) else Row(row) for row in made]
-        for row in rows:
-            row.index = index
-        return rows

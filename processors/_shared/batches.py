@@ -110,13 +110,27 @@ def pack(items: Iterable[T], fits: Callable[[list[T]], bool]) -> Iterator[list[T
         yield run
 
 
-def split_outputs(outputs: Mapping[str, Any], rows: int) -> list[dict[str, Any]]:
-    """Give each row its own slice of every output."""
+def add_batch_axis(value: Any) -> Any:
+    """One row's output as a batch of that row alone."""
+    return (
+        value[None]
+        if hasattr(value, "ndim") and not isinstance(value, str | bytes)
+        else np.array([value], dtype=object)
+    )
+
+
+def require_batch_axis(outputs: Mapping[str, Any], rows: int) -> None:
+    """Refuse outputs that cannot be dealt out to the rows."""
     for name, value in outputs.items():
         if value.shape[:1] != (rows,):
             raise InputError(
                 f"output {name!r} has shape {list(value.shape)}, but the batch has {rows} rows"
             )
+
+
+def split_outputs(outputs: Mapping[str, Any], rows: int) -> list[dict[str, Any]]:
+    """Give each row its own slice of every output."""
+    require_batch_axis(outputs, rows)
     return [{name: value[row] for name, value in outputs.items()} for row in range(rows)]
 
 

@@ -9,10 +9,12 @@ import torch
 from fastnn_client._values.errors import InputError
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.classification import ClassificationScores
-from fastnn_client.processors.base import Processor, Verdict
-from fastnn_client.processors.batches import Row, find_output, require_numbers
-from fastnn_client.processors.examples import require
-from fastnn_client.processors.labels import Labels
+from fastnn_client.processors._shared.base import Processor, Verdict
+from fastnn_client.processors._shared.batches import Row, find_output, require_numbers
+from fastnn_client.processors._shared.example_errors import require
+from fastnn_client.processors._shared.labels import Labels
+
+_LISTED_SCORES = 5
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,13 @@ class Classifier(Processor[Classification]):
         best = int(scores.argmax())
         label = self.labels.names[best]
         return Classification(label, float(scores[best]), (label,), tuple(scores.tolist()))
+
+    def prediction_fields(self, example: Any, result: Classification) -> dict[str, Any]:
+        scores = dict(self._ranked(result)[:_LISTED_SCORES])
+        return {"label": result.label, "score": result.score, "scores": scores}
+
+    def _ranked(self, result: Classification) -> list[tuple[str, float]]:
+        return sorted(zip(self.labels.names, result.scores, strict=True), key=lambda pair: -pair[1])
 
     def target(self, example: Any) -> Any:
         return self.labels.find(require(example, "label"))

@@ -1,37 +1,24 @@
-"""Example batches and output names for transformers models, by task."""
+"""The batches with which a transformers model is traced for export."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from fastnn_client._export.signature import Batch, forward_names
-from fastnn_client._values import tasks
-
-OUTPUTS = {
-    tasks.QUESTION_ANSWERING: ("start_logits", "end_logits"),
-    tasks.TEXT_CLASSIFICATION: ("logits",),
-    tasks.TOKEN_CLASSIFICATION: ("logits",),
-    tasks.EMBEDDING: ("last_hidden_state",),
-    tasks.IMAGE_CLASSIFICATION: ("logits",),
-    tasks.OBJECT_DETECTION: ("logits", "pred_boxes"),
-}
 _TOKENS = 11
 
-FreeAxes = dict[str, Sequence[int]]
+# A batch and its free axes, or None where only trying the model can tell.
+DummyInputs = tuple[dict[str, torch.Tensor], dict[str, Sequence[int]] | None]
 
 
-def example_for(model: Any, task: str, checkpoint: str | None) -> tuple[Batch, FreeAxes | None]:
-    """Return a batch, and its free axes, or `None` where only trying the model can tell."""
-    generator = torch.Generator().manual_seed(0)
-    if task not in (tasks.IMAGE_CLASSIFICATION, tasks.OBJECT_DETECTION):
-        batch = _text(model, generator)
-        return batch, dict.fromkeys(batch, (1,))
+def dummy_pixels(model: Any, checkpoint: str | None) -> DummyInputs:
     size = _processed_size(checkpoint)
     height, width = size or _any_size(model.config)
     channels = getattr(model.config, "num_channels", 3)
+    generator = torch.Generator().manual_seed(0)
     batch = {"pixel_values": torch.randn(2, channels, height, width, generator=generator)}
-    if "pixel_mask" in forward_names(model)[0]:
+    if takes(model, "pixel_mask"):
         batch["pixel_mask"] = torch.ones(2, height, width, dtype=torch.int64)
     if size:
         return batch, {}
@@ -40,7 +27,12 @@ def example_for(model: Any, task: str, checkpoint: str | None) -> tuple[Batch, F
     return batch, None
 
 
-def _text(model: Any, generator: torch.Generator) -> Batch:
+def takes(model: Any, name: str) -> bool:
+    return name in inspect.signature(model.forward).parameters
+
+
+def dummy_tokens(model: Any, checkpoint: str | None) -> DummyInputs:
+    generator = torch.Generator().manual_seed(0)
     config = model.config.get_text_config()
     ids = torch.randint(
         min(5, config.vocab_size - 1), config.vocab_size, (2, _TOKENS), generator=generator
@@ -49,9 +41,9 @@ def _text(model: Any, generator: torch.Generator) -> Batch:
         ids[:, -1] = config.eos_token_id
     batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     # RoBERTa takes the argument, but has one segment only, and its tokenizer gives none.
-    if "token_type_ids" in forward_names(model)[0] and getattr(config, "type_vocab_size", 0) > 1:
+    if takes(model, "token_type_ids") and getattr(config, "type_vocab_size", 0) > 1:
         batch["token_type_ids"] = (torch.arange(_TOKENS) > 3).long().repeat(2, 1)
-    return batch
+    return batch, dict.fromkeys(batch, (1,))
 
 
 def _processed_size(checkpoint: str | None) -> tuple[int, int] | None:

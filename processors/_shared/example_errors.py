@@ -9,6 +9,10 @@ from fastnn_client._values.errors import InputError
 LABEL_KEYS = ("labels", "label")
 
 
+class UnknownLabel(InputError):
+    """A label is none of the model's."""
+
+
 def name_example(example: Any, index: int) -> str:
     """Where the example came from, or else its position and id."""
     if isinstance(example, Mapping):
@@ -28,7 +32,7 @@ def blame(example: Any, index: int) -> Iterator[None]:
         name = name_example(example, index)
         if str(error).startswith(name):
             raise
-        raise InputError(f"{name}: {error}") from error
+        raise type(error)(f"{name}: {error}") from error
 
 
 def require(example: Mapping[str, Any], key: str) -> Any:
@@ -45,3 +49,8 @@ def require_text(example: Mapping[str, Any], key: str) -> str:
     if not isinstance(text, str):
         raise InputError(f"{key!r} must be a string, not {type(text).__name__} {text!r:.60}")
     return text
+
+
+def echo_inputs(example: Any, *keys: str) -> dict[str, Any]:
+    """The inputs that a prediction's line repeats: texts and paths, but no pixels or samples."""
+    return {key: example[key] for key in keys if isinstance(example.get(key), str | list)}

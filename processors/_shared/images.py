@@ -16,9 +16,11 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from fastnn_client._values import limits
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.image_suffixes import IMAGE_SUFFIXES
-from fastnn_client.processors.base import Processor, ResultT
-from fastnn_client.processors.checkpoints import read_settings
-from fastnn_client.processors.labels import Labels
+from fastnn_client.processors._shared.base import Processor, ResultT
+from fastnn_client.processors._shared.cells import exact_text
+from fastnn_client.processors._shared.checkpoints import read_settings
+from fastnn_client.processors._shared.file_columns import CellReader
+from fastnn_client.processors._shared.labels import Labels
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -86,17 +88,17 @@ class ImageProcessor(Processor[ResultT]):
             return os.fsdecode(image)
         return str(getattr(image, "filename", "") or "(an image in memory)")
 
-    def _examples(self, examples: Any) -> Any:
+    def as_examples(self, examples: Any) -> Any:
         if isinstance(examples, str | os.PathLike):
             if not (found := list(find_images(Path(examples)))):
                 raise InputError(f"{examples} holds no images")
             return found
-        return super()._examples(examples)
+        return super().as_examples(examples)
 
-    def _example(self, example: Any) -> Any:
+    def as_example(self, example: Any) -> Any:
         if isinstance(example, tuple) and len(example) == 2:  # as an ImageFolder gives them
             return {"image": example[0], "label": example[1]}
-        return super()._example(example)
+        return super().as_example(example)
 
 
 def find_images(
@@ -202,3 +204,12 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     if not 0 <= values.min() <= top <= white:
         raise ValueError(f"its values run from {values.min()} to {top}; scale them to 8 bits")
     return Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
+
+
+def read_image_cell(cell: Any, reader: CellReader) -> str | bytes:
+    """The path or the bytes of the image in a file's row."""
+    if isinstance(cell, dict):  # how Hugging Face stores one
+        cell = cell.get("bytes") or cell.get("path")
+    if isinstance(cell, bytes):
+        return cell
+    return reader.find_file(exact_text(cell, "image's path").strip(), "image")

@@ -7,6 +7,7 @@ from typing import Any
 
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.folding import fold
+from fastnn_client.processors._shared.example_errors import UnknownLabel
 
 _MOST_LISTED = 20
 
@@ -67,7 +68,7 @@ class Labels:
             if 0 <= label_id < len(self):
                 return label_id
         listed = ", ".join(self.names[:_MOST_LISTED]) + (", ..." * (len(self) > _MOST_LISTED))
-        raise InputError(
+        raise UnknownLabel(
             f"unknown label {label!r:.80}; the model's are {listed} (ids 0 to {len(self) - 1})"
         )
 

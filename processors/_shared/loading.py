@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from fastnn_client.processors.batches import Batch, Row, pack
+from fastnn_client.processors._shared.batches import Batch, Row, pack
+from fastnn_client.processors._shared.stages import encode_example, encode_examples
 
 if TYPE_CHECKING:
-    from fastnn_client.processors.base import Processor
+    from fastnn_client.processors._shared.base import Processor
 
 T = TypeVar("T")
 
@@ -62,7 +63,7 @@ class RowStream(IterableDataset[Row]):
         if worker and not isinstance(self.examples, IterableDataset):
             numbered = islice(numbered, worker.id, None, worker.num_workers)
         for index, example in numbered:
-            yield from self.processor._rows(example, index)
+            yield from encode_example(self.processor, example, index)
 
 
 class RowDataset(Dataset[Row]):
@@ -73,7 +74,7 @@ class RowDataset(Dataset[Row]):
         self._rows: list[Row] | None = None
         if not processor.single_row:
             numbered = enumerate(iterate(examples))
-            self._rows = [row for i, example in numbered for row in processor._rows(example, i)]
+            self._rows = [row for i, one in numbered for row in encode_example(processor, one, i)]
 
     def __len__(self) -> int:
         return len(self.examples if self._rows is None else self._rows)
@@ -82,7 +83,7 @@ class RowDataset(Dataset[Row]):
         if self._rows is not None:
             return self._rows[index]
         index = range(len(self))[index]
-        return self.processor._rows(self.examples[index], index)[0]
+        return encode_example(self.processor, self.examples[index], index)[0]
 
 
 class _Chunks:
@@ -109,7 +110,8 @@ class _Encoder(Dataset[list[list[Row]]]):
         return self.length
 
     def __getitem__(self, chunk: Any) -> list[list[Row]]:
-        return [self.processor._rows(example, index) for index, example in chunk]
+        indices, examples = zip(*chunk, strict=True)
+        return encode_examples(self.processor, examples, indices)
 
 
 class BatchLoader(DataLoader[Batch]):

@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastnn_client._values.errors import InputError
-from fastnn_client.processors.base import Described, Processor, ResultT
-from fastnn_client.processors.batches import Row, require_numbers
-from fastnn_client.processors.checkpoints import load_text_checkpoint, token_limit
-from fastnn_client.processors.examples import require_text
+from fastnn_client.processors._shared.base import Described, Processor, ResultT
+from fastnn_client.processors._shared.batches import Row, require_numbers
+from fastnn_client.processors._shared.cells import clean_text
+from fastnn_client.processors._shared.checkpoints import load_text_checkpoint, token_limit
+from fastnn_client.processors._shared.example_errors import require_text
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -113,7 +114,7 @@ class TextProcessor(Processor[ResultT]):
 
     def for_model(self, client: Described) -> Self:
         fitted = super().for_model(client)
-        fitted.max_length = min(self.max_length, fitted._fixed_width or self.max_length)
+        fitted.max_length = min(self.max_length, fitted.fixed_width or self.max_length)
         fitted._sends_type_ids = self._has_type_ids or "token_type_ids" in fitted._shapes
         return fitted
 
@@ -196,3 +197,8 @@ def trim(text: str, start: int, end: int) -> tuple[int, int]:
     piece = text[start:end]
     start += len(piece) - len(piece.lstrip())
     return start, start + len(piece.strip())
+
+
+def clean_texts(cells: Mapping[str, Any]) -> dict[str, Any]:
+    """The text and the pair of a file's row."""
+    return {role: clean_text(cells[role], role) for role in ("text", "text_pair") if role in cells}

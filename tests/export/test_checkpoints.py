@@ -13,9 +13,9 @@ from serving.reference_client import infer
 from fastnn_client import InputError, LocalTriton, export_model
 from fastnn_client._export import origin
 from fastnn_client._export.cache import cached_export
-from fastnn_client._export.checkpoints import load_model
 from fastnn_client._export.config import parameters_of, read_config
 from fastnn_client._export.origin import find_origin
+from fastnn_client._export.pretrained import load_model
 from fastnn_client._serving.resolve import serve_model
 
 TEXT = {

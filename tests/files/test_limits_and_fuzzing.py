@@ -7,7 +7,7 @@ import pytest
 
 from fastnn_client import InputError, read_examples
 from fastnn_client._values import limits
-from fastnn_client._values.tasks import TASKS
+from fastnn_client.processors._table import TASKS
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.conll", "a.txt"])
@@ -141,7 +141,7 @@ def test_only_our_own_errors_come_out(tmp_path, seed):
             suffix, data, options = "json", json.dumps(mutate_value(document, rng)).encode(), {}
         path = tmp_path / f"data.{rng.choice([suffix, suffix, 'txt'])}"
         path.write_bytes(data)
-        task = task if rng.random() < 0.9 else rng.choice(TASKS)
+        task = task if rng.random() < 0.9 else rng.choice(list(TASKS))
         try:
             list(read_examples(path, task, labels=rng.choice([True, False, None]), **options))
             outcomes.append("read")

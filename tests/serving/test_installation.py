@@ -13,7 +13,7 @@ import torch
 from serving.reference_client import infer
 
 from fastnn_client import FastNNError, LocalTriton, export_model
-from fastnn_client._export.storage import cache_folder, cached
+from fastnn_client._export.cache_folder import cache_folder, cached
 from fastnn_client._serving import interpreters
 from fastnn_client._serving.distribution import unpack
 from fastnn_client._serving.installer import pip
@@ -51,7 +51,7 @@ def test_starts_at_once_build_once(cache):
 
 def test_a_build_that_was_killed_is_never_used(cache):
     code = (
-        "import os; from fastnn_client._export.storage import cached\n"
+        "import os; from fastnn_client._export.cache_folder import cached\n"
         "cached('thing', lambda folder: ((folder / 'half').touch(), os._exit(9)))"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 9

@@ -19,7 +19,7 @@ from fastnn_client import (
 )
 from fastnn_client._cli.gates import SCORE_NAMES
 from fastnn_client._cli.prediction_lines import prediction_line
-from fastnn_client._export.checkpoints import load_model
+from fastnn_client._export.pretrained import load_model
 from fastnn_client._serving.resolve import serve_model
 from fastnn_client.processors import ImageClassificationProcessor, ObjectDetectionProcessor
 

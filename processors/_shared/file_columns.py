@@ -1,0 +1,105 @@
+"""How a task tells the file readers which columns it takes."""
+
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fastnn_client._values.errors import InputError
+from fastnn_client._values.folding import fold
+from fastnn_client.processors._shared.cells import clean_text, number, shown, written_list
+
+ID_NAMES = "id idx uid guid qid example_id question_id pair_id image_id"
+TEXT_NAMES = "text sentence review tweet comment content document utterance message body input"
+CLASS_NAMES = "label labels gold_label class category sentiment target intent topic score"
+IMAGE_NAMES = "image img image_path file_name filename file_path path file"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FileColumns:
+    """The columns that a task reads. Usual names are separated by spaces, the likeliest first.
+
+    Attributes:
+        inputs: The usual names of each input's column, by role. The first is the main input.
+            The role `text_pair` is also found by the usual pairs of names.
+        label: The usual names of the label's column. Empty where the task has no label.
+        optional: The inputs that an example may lack.
+        needed_to_score: The optional inputs that a labelled example must have.
+        extras: Further fields, which are passed on under their own names.
+        empty_label_counts: Whether an empty cell is a label, and not a missing one.
+        suffixes: Where the main input is a file, the endings of such files.
+        layouts: The special layouts that hold its examples: `squad`, `conll`, `coco` or
+            `class-folders`.
+    """
+
+    inputs: Mapping[str, str]
+    label: str = ""
+    optional: tuple[str, ...] = ()
+    needed_to_score: tuple[str, ...] = ()
+    extras: tuple[str, ...] = ()
+    empty_label_counts: bool = False
+    suffixes: frozenset[str] = frozenset()
+    layouts: tuple[str, ...] = ()
+
+    @property
+    def main(self) -> str:
+        """The role that a bare line of text, or a file in a folder, fills."""
+        return next(iter(self.inputs))
+
+    @property
+    def roles(self) -> dict[str, str]:
+        """The usual names of every role: the inputs, `label` and `id`."""
+        return {**self.inputs, **({"label": self.label} if self.label else {}), "id": ID_NAMES}
+
+    def required(self, labelled: bool) -> list[str]:
+        """The roles that a file must have."""
+        optional = set(self.optional) - set(self.needed_to_score if labelled else ())
+        roles = [role for role in self.inputs if role not in optional]
+        return [*roles, "label"] if labelled and self.label else roles
+
+
+@dataclass(frozen=True)
+class CellReader:
+    """What `Processor.read_row` needs to know about the file.
+
+    Attributes:
+        label_map: The model's name for each folded label of the file.
+        folders: Where the paths in the file start.
+        typed: False where the format has only text, so a list is written out in a cell.
+    """
+
+    label_map: Mapping[str, str]
+    folders: Sequence[Path]
+    typed: bool = True
+
+    def label(self, label: object) -> Any:
+        """One label, checked, and renamed if the caller asked for that."""
+        if isinstance(label, str):
+            label = unicodedata.normalize("NFKC", clean_text(label, "label"))
+        elif isinstance(label, float):
+            number(label, "label")
+        elif not isinstance(label, int):
+            raise InputError(f"a label should be a name or a number, not {shown(label)}")
+        return self.label_map.get(fold(str(label)), label) if self.label_map else label
+
+    def labels(self, cell: object) -> Any:
+        """One label, or a list of them."""
+        several = written_list(cell) if isinstance(cell, str) else cell
+        if isinstance(several, list):
+            return [self.label(item) for item in several]
+        return self.label(cell)
+
+    def find_file(self, name: str, what: str) -> str:
+        """The path of a file that a cell names."""
+        spellings = name, name.replace("\\", "/")
+        for path in (folder / spelling for folder in self.folders for spelling in spellings):
+            try:
+                if path.is_file():
+                    return str(path)
+            except OSError:  # a name too long for the file system, say
+                continue
+        raise InputError(
+            f"there is no {what} {shown(name)} in {self.folders[0]}; "
+            "name their folder with --image-folder"
+        )
