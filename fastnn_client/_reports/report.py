@@ -1,13 +1,14 @@
 """The result of an evaluation."""
 
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from fastnn_client._reports import storage
 from fastnn_client._reports.page import render_page
 from fastnn_client._reports.table import render_table
+from fastnn_client.metrics.base import ClassScores
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,7 @@ class Latency:
         max_ms: The slowest request.
         edges_ms: The rising edges of the histogram's bins, one more than there are bins.
         counts: The requests in each bin.
+        rows: How many rows those requests held in all.
     """
 
     requests: int
@@ -31,6 +33,7 @@ class Latency:
     max_ms: float
     edges_ms: tuple[float, ...] = ()
     counts: tuple[int, ...] = ()
+    rows: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,11 +84,105 @@ class Comparison:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Change:
+    """An example that one of two models got right and the other wrong, as text.
+
+    Attributes:
+        source: Where to find the example.
+        input: What the models were given.
+        expected: The label.
+        predicted: What this model said.
+        other: What the other model said.
+    """
+
+    source: str
+    input: str
+    expected: str
+    predicted: str
+    other: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Against:
+    """How this model's scores compare with another's, on the same examples.
+
+    Attributes:
+        name: The other model, or its file of predictions.
+        metrics: The other model's scores.
+        differences: This model's scores minus the other's.
+        intervals: The paired 95% interval of each difference that has one.
+        better: The scores in which this model is better by more than chance.
+        worse: Those in which it is worse. `--fail-if-worse` fails if there is one.
+        fixed: How many examples only this model got right.
+        broken: How many only the other got right.
+        fixed_examples: Some of the former.
+        broken_examples: Some of the latter.
+    """
+
+    name: str = ""
+    metrics: dict[str, Any]
+    differences: dict[str, float]
+    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
+    better: tuple[str, ...] = ()
+    worse: tuple[str, ...] = ()
+    fixed: int | None = None
+    broken: int | None = None
+    fixed_examples: tuple[Change, ...] = ()
+    broken_examples: tuple[Change, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """What was run. It holds no secret.
+
+    Attributes:
+        data: The data's file or name.
+        fingerprint: A digest of the examples.
+        options: The processor's and the run's options.
+        checkpoint: The checkpoint that the model was exported from.
+        server: The server's address.
+        server_version: Its name and version.
+        started: When the run began, in ISO 8601.
+        client_version: The version of fastnn-client.
+    """
+
+    data: str = ""
+    fingerprint: str = ""
+    options: dict[str, Any] = field(default_factory=dict)
+    checkpoint: str = ""
+    server: str = ""
+    server_version: str = ""
+    started: str = ""
+    client_version: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """Where the time went, and the pacing that the run settled on.
+
+    Attributes:
+        client: The client's share, from 0 to 100.
+        queue: The share of the server's queue, where its statistics are open.
+        model: The model's share, likewise.
+        batch_rows: The most rows in a request.
+        batch_tokens: The most tokens in a request, for tasks that have tokens.
+        concurrency: How many requests were in flight.
+    """
+
+    client: float | None = None
+    queue: float | None = None
+    model: float | None = None
+    batch_rows: int | None = None
+    batch_tokens: int | None = None
+    concurrency: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """The scores of an evaluation, and how it ran.
 
     Attributes:
-        metrics: Scores by name. The built-in ones run from 0 to 100; a metric of your own keeps
+        metrics: Scores by name. Most built-in ones run from 0 to 100; a metric of your own keeps
             its scale, and gives a list where it has a value per class.
         examples: How many examples were scored.
         seconds: How long the evaluation took.
@@ -98,6 +195,12 @@ class Report:
         confusion: The confusion matrix, for tasks with one label an example.
         worst_errors: The worst mistakes, worst first.
         comparison: The comparison with a local model, if one was asked for.
+        intervals: The 95% interval of each score that has one.
+        against: The comparison with another served model or an earlier run, if one was asked for.
+        per_class: Each class's `label`, `support` and `scores`.
+        figures: The task's figures that are no scores, such as token counts.
+        timing: Where the time went.
+        run: What was run.
     """
 
     metrics: dict[str, Any]
@@ -112,6 +215,12 @@ class Report:
     confusion: ConfusionMatrix | None = None
     worst_errors: tuple[Mistake, ...] = ()
     comparison: Comparison | None = None
+    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
+    against: Against | None = None
+    per_class: tuple[ClassScores, ...] = ()
+    figures: dict[str, float] = field(default_factory=dict)
+    timing: Timing | None = None
+    run: Run | None = None
 
     @property
     def throughput(self) -> float:

@@ -77,10 +77,12 @@ def _build(kind: Any, value: Any, name: str) -> Any:
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is UnionType:  # always `X | None`
         return None if value is None else _build(arguments[0], value, name)
-    if origin is tuple and isinstance(value, list):
+    if origin is tuple and isinstance(value, list) and (... in arguments or len(value) == 2):
         return tuple(_build(arguments[0], item, name) for item in value)
     if origin is dict and isinstance(value, dict):
-        return {key: math.nan if item is None else item for key, item in value.items()}
+        return {key: _build(arguments[1], item, name) for key, item in value.items()}
+    if kind is Any:  # among scores, null stands for NaN
+        return math.nan if value is None and name == "metrics" else value
     if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
         given = [field for field in fields(kind) if field.name in value]
         return kind(**{one.name: _build(one.type, value[one.name], one.name) for one in given})

@@ -1,4 +1,4 @@
-"""Accumulators behind the default score of each task. Their scores run from 0 to 100."""
+"""Accumulators behind the default score of each task."""
 
 from typing import Any, Protocol
 

@@ -1,9 +1,14 @@
 """Entities in a sequence of tags, and their F1."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import ClassVar
 
 from fastnn_client._values.errors import InputError
-from fastnn_client.metrics.classification import f1_score
+from fastnn_client.metrics.base import ClassScores, Score, SummedMetric
+from fastnn_client.metrics.classification import class_scores, match_scores
+from fastnn_client.metrics.intervals import Floats
 
 OUTSIDE = "O"
 
@@ -11,6 +16,7 @@ OUTSIDE = "O"
 _PREFIXES = {"B": "B", "I": "I", "E": "E", "S": "S", "L": "E", "U": "S", "M": "I"}
 
 
+@lru_cache(maxsize=4096)
 def split_tag(tag: str) -> tuple[str, str]:
     """A tag's prefix (B, I, E, S or O) and its kind. A bare kind counts as inside one."""
     tag = tag.strip()
@@ -37,32 +43,34 @@ def find_entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
     return entities
 
 
-class EntityScores:
+class EntityScores(SummedMetric):
     """`f1`, `precision` and `recall` over whole entities, as seqeval gives them."""
 
-    def __init__(self) -> None:
-        self.reset()
+    scores: ClassVar[Mapping[str, Score]] = {"f1": Score(), "precision": Score(), "recall": Score()}
 
     def reset(self) -> None:
-        """Forget every update."""
-        self._right = self._predicted = self._expected = 0
+        super().reset()
+        self._kinds: list[Counter[str]] = [Counter(), Counter(), Counter()]
 
-    def update(
+    def statistics(
         self, predictions: Sequence[Sequence[str]], targets: Sequence[Sequence[str]]
-    ) -> None:
-        """Take the predicted and the expected tags of each sentence."""
+    ) -> list[list[int]]:
+        """Each sentence's right, predicted and expected entities, from its two lists of tags."""
+        rows = []
         for tags, expected_tags in zip(predictions, targets, strict=True):
             if len(tags) != len(expected_tags):
                 raise InputError(f"{len(tags)} tags were predicted, {len(expected_tags)} expected")
             predicted, expected = set(find_entities(tags)), set(find_entities(expected_tags))
-            self._right += len(predicted & expected)
-            self._predicted += len(predicted)
-            self._expected += len(expected)
+            found = predicted & expected, predicted, expected
+            for kinds, entities in zip(self._kinds, found, strict=True):
+                for kind, _, _ in entities:
+                    kinds[kind] += 1
+            rows.append([len(entities) for entities in found])
+        return rows
 
-    def compute(self) -> dict[str, float]:
-        """The scores so far."""
-        return {
-            "f1": 100 * f1_score(self._right, self._predicted, self._expected),
-            "precision": 100 * self._right / max(self._predicted, 1),
-            "recall": 100 * self._right / max(self._expected, 1),
-        }
+    def scores_from(self, totals: Floats) -> dict[str, float]:
+        return match_scores(*totals.tolist())
+
+    def per_class(self) -> list[ClassScores]:
+        names = sorted(set().union(*self._kinds))
+        return [class_scores(name, *(kinds[name] for kinds in self._kinds)) for name in names]

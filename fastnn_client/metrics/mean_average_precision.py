@@ -1,24 +1,31 @@
 """COCO's mean average precision over boxes."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.extras import require_extra
+from fastnn_client.metrics.base import BuiltInMetric, Score
+from fastnn_client.metrics.intervals import Estimate
 
 _Objects = Mapping[str, torch.Tensor]
 
 
-class MeanAveragePrecision:
+class MeanAveragePrecision(BuiltInMetric):
     """`map` over overlaps from 0.5 to 0.95, and `map_50` and `map_75` at one overlap each.
 
     It keeps every box until `compute`, since precision ranks them over the whole dataset.
     """
 
+    scores: ClassVar[Mapping[str, Score]] = {"map": Score(), "map_50": Score(), "map_75": Score()}
+
     def __init__(self) -> None:
         require_extra("detection", "COCO mAP", "faster_coco_eval")
+        super().__init__()
+
+    def reset(self) -> None:
         self._images = 0
         self._predicted: list[dict[str, Any]] = []
         self._expected: list[dict[str, Any]] = []
@@ -39,6 +46,9 @@ class MeanAveragePrecision:
         }
         rows = zip(*(column.tolist() for column in columns.values()), strict=True)
         return [dict(zip(columns, row, strict=True), image_id=self._images) for row in rows]
+
+    def estimates(self) -> dict[str, Estimate]:
+        return {}
 
     def compute(self) -> dict[str, float]:
         from faster_coco_eval import COCO, COCOeval_faster

@@ -3,11 +3,16 @@
 import re
 import string
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from typing import ClassVar
+
+from fastnn_client.metrics.base import Score, SummedMetric
+from fastnn_client.metrics.intervals import Floats
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
+_UNIT = 2**28
 
 
 def _words(text: str) -> list[str]:
@@ -35,27 +40,25 @@ def answer_f1(prediction: str, answers: Sequence[str]) -> Fraction:
     )
 
 
-class SquadScores:
+class SquadScores(SummedMetric):
     """`exact_match` and `f1`, as SQuAD's own scorer gives them."""
 
-    def __init__(self) -> None:
-        self.reset()
+    scores: ClassVar[Mapping[str, Score]] = {"exact_match": Score(), "f1": Score()}
 
-    def reset(self) -> None:
-        """Forget every update."""
-        self._questions = self._matches = 0
-        self._f1 = Fraction()  # exact, so the order of the questions does not matter
-
-    def update(self, predictions: Sequence[str], targets: Sequence[Sequence[str]]) -> None:
+    def statistics(
+        self, predictions: Sequence[str], targets: Sequence[Sequence[str]]
+    ) -> list[tuple[int, int, int, int]]:
         """Take answers, and for each the accepted ones: none if the question has no answer."""
+        rows = []
         for prediction, answers in zip(predictions, targets, strict=True):
-            self._questions += 1
-            self._matches += answer_matches(prediction, answers)
-            self._f1 += answer_f1(prediction, answers)
+            # Two whole numbers add up exactly, so the order of the questions does not matter.
+            high, low = divmod(int(float(answer_f1(prediction, answers)) * _UNIT**2), _UNIT)
+            rows.append((1, int(answer_matches(prediction, answers)), high, low))
+        return rows
 
-    def compute(self) -> dict[str, float]:
-        """The scores so far."""
+    def scores_from(self, totals: Floats) -> dict[str, float]:
+        questions, matches, high, low = map(int, totals.tolist())
         return {
-            "exact_match": 100 * self._matches / self._questions,
-            "f1": float(100 * self._f1 / self._questions),
+            "exact_match": 100 * matches / questions,
+            "f1": 100 * (high * _UNIT + low) / (questions * _UNIT**2),
         }

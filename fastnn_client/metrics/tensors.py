@@ -1,11 +1,14 @@
 """The default score for plain tensors, where no task says what they mean."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 
 from fastnn_client._values.errors import InputError
+from fastnn_client.metrics.base import BuiltInMetric, ClassScores, Score
 from fastnn_client.metrics.classification import ClassificationScores
+from fastnn_client.metrics.intervals import Estimate
 from fastnn_client.metrics.spearman import Spearman
 
 
@@ -21,10 +24,16 @@ def is_classification(output: Any, targets: Any) -> bool:
     )
 
 
-class TensorScores:
+class TensorScores(BuiltInMetric):
     """`accuracy` and `f1` for class scores with ids; `spearman` for one float against another."""
 
-    def __init__(self) -> None:
+    scores: ClassVar[Mapping[str, Score]] = {**ClassificationScores.scores, **Spearman.scores}
+
+    def __init__(self, labels: Sequence[str] | None = None) -> None:
+        super().__init__()
+        self._labels = labels
+
+    def reset(self) -> None:
         self._chosen: ClassificationScores | Spearman | None = None
 
     def update(self, output: Any, targets: Any) -> None:
@@ -35,10 +44,15 @@ class TensorScores:
     def compute(self) -> dict[str, float]:
         return self._chosen.compute() if self._chosen else {}
 
-    @staticmethod
-    def _choose(output: Any, targets: Any) -> ClassificationScores | Spearman:
+    def estimates(self) -> dict[str, Estimate]:
+        return self._chosen.estimates() if self._chosen else {}
+
+    def per_class(self) -> list[ClassScores]:
+        return self._chosen.per_class() if self._chosen else []
+
+    def _choose(self, output: Any, targets: Any) -> ClassificationScores | Spearman:
         if is_classification(output, targets):
-            return ClassificationScores()
+            return ClassificationScores(self._labels)
         both = (output, targets)
         if all(
             isinstance(t, torch.Tensor) and t.is_floating_point() and t.numel() == len(t)

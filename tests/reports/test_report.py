@@ -31,12 +31,14 @@ class Page(HTMLParser):
         self.texts += [data.strip()] * bool(data.strip())
 
 
-def test_format_1_loads_and_is_what_we_write(report, tmp_path):
+def test_format_1_loads_and_keeps_its_keys(report, tmp_path):
     assert report.confusion.counts == ((1, 1), (0, 2))
     assert report.worst_errors[0].input == "Café"
     assert (report.latency.p90_ms, report.throughput) == (30, 8)
     report.save(tmp_path / "r.json")
-    assert json.loads((tmp_path / "r.json").read_bytes()) == json.loads(FORMAT_1.read_bytes())
+    written, released = (json.loads(path.read_bytes()) for path in (tmp_path / "r.json", FORMAT_1))
+    del written["latency"]["rows"]
+    assert {key: written[key] for key in released} == released
 
 
 def test_nan_and_half_characters_stay_strict_json(tmp_path):
