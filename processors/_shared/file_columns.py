@@ -2,13 +2,19 @@
 
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.folding import fold
-from fastnn_client.processors._shared.cells import clean_text, number, shown, written_list
+from fastnn_client.processors._shared.cells import (
+    clean_text,
+    exact_text,
+    number,
+    shown,
+    written_list,
+)
 
 ID_NAMES = "id idx uid guid qid example_id question_id pair_id image_id"
 TEXT_NAMES = "text sentence review tweet comment content document utterance message body input"
@@ -24,9 +30,14 @@ class FileColumns:
         inputs: The usual names of each input's column, by role. The first is the main input.
             The role `text_pair` is also found by the usual pairs of names.
         label: The usual names of the label's column. Empty where the task has no label.
+        label_role: The task's own word for its label, by which a flag may also name the column.
         optional: The inputs that an example may lack.
         needed_to_score: The optional inputs that a labelled example must have.
+        instead: Roles, with their usual names, of which one replaces all the inputs where a file
+            lacks those, as `input_ids` replaces a text.
         extras: Further fields, which are passed on under their own names.
+        whole_row: Whether `read_row` also gets `row`, every cell by its column's name.
+        keep_spaces: Whether a line of text or a table's cell keeps its outer spaces.
         empty_label_counts: Whether an empty cell is a label, and not a missing one.
         suffixes: Where the main input is a file, the endings of such files.
         layouts: The special layouts that hold its examples: `squad`, `conll`, `coco` or
@@ -35,9 +46,13 @@ class FileColumns:
 
     inputs: Mapping[str, str]
     label: str = ""
+    label_role: str = "label"
     optional: tuple[str, ...] = ()
     needed_to_score: tuple[str, ...] = ()
+    instead: Mapping[str, str] = field(default_factory=dict)
     extras: tuple[str, ...] = ()
+    whole_row: bool = False
+    keep_spaces: bool = False
     empty_label_counts: bool = False
     suffixes: frozenset[str] = frozenset()
     layouts: tuple[str, ...] = ()
@@ -50,7 +65,8 @@ class FileColumns:
     @property
     def roles(self) -> dict[str, str]:
         """The usual names of every role: the inputs, `label` and `id`."""
-        return {**self.inputs, **({"label": self.label} if self.label else {}), "id": ID_NAMES}
+        label = {"label": self.label} if self.label else {}
+        return {**self.inputs, **self.instead, **label, "id": ID_NAMES}
 
     def required(self, labelled: bool) -> list[str]:
         """The roles that a file must have."""
@@ -90,6 +106,14 @@ class CellReader:
             return [self.label(item) for item in several]
         return self.label(cell)
 
+    def file(self, cell: object, what: str) -> str | bytes:
+        """The path of the file that a cell names, or the bytes that it holds."""
+        if isinstance(cell, dict):  # how Hugging Face stores an image or a clip
+            cell = cell.get("bytes") or cell.get("path")
+        if isinstance(cell, bytes):
+            return cell
+        return self.find_file(exact_text(cell, f"{what}'s path").strip(), what)
+
     def find_file(self, name: str, what: str) -> str:
         """The path of a file that a cell names."""
         spellings = name, name.replace("\\", "/")
@@ -101,5 +125,5 @@ class CellReader:
                 continue
         raise InputError(
             f"there is no {what} {shown(name)} in {self.folders[0]}; "
-            "name their folder with --image-folder"
+            f"name their folder with --{'image' if what == 'image' else 'media'}-folder"
         )
