@@ -8,10 +8,8 @@ from typing import Any, TypeVar
 
 from typing_extensions import Self, Unpack
 
-from fastnn_client._clients import requests
+from fastnn_client._clients import send
 from fastnn_client._clients.base import BaseClient
-from fastnn_client._clients.calls import Call, CallOptions
-from fastnn_client._clients.chunks import Chunks
 from fastnn_client._clients.futures import Callback, notify
 from fastnn_client._clients.generations import (
     AsyncGeneration,
@@ -20,6 +18,7 @@ from fastnn_client._clients.generations import (
     complete_each,
 )
 from fastnn_client._clients.mapping import OrderedMap, map_batches
+from fastnn_client._clients.responses import ResponseStream
 from fastnn_client._clients.sequences import AsyncSequence
 from fastnn_client._clients.server import AsyncServer
 from fastnn_client._clients.session import Session
@@ -27,9 +26,10 @@ from fastnn_client._clients.streams import AsyncStream
 from fastnn_client._generation.options import GenerateOptions, Prompt
 from fastnn_client._generation.speech import AudioChunk
 from fastnn_client._generation.text import Completion
-from fastnn_client._rules.batches import snapshot
+from fastnn_client._rules.containers import snapshot
 from fastnn_client._transports.deadline import Deadline
 from fastnn_client._transports.waiting import ASYNCIO
+from fastnn_client._values.call_options import Call, CallOptions
 from fastnn_client._values.outputs import Outputs
 from fastnn_client._values.spec import ModelSpec
 
@@ -91,7 +91,9 @@ class AsyncFastNNClient(BaseClient):
 
     def stream(self, batch: Any, **options: Unpack[CallOptions]) -> AsyncStream[Outputs]:
         """Iterate over a decoupled model's responses to one batch."""
-        return AsyncStream(Chunks(self._session(), snapshot(batch), self._call(options)), self)
+        return AsyncStream(
+            ResponseStream(self._session(), snapshot(batch), self._call(options)), self
+        )
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> AsyncGeneration:
         """Iterate over a language model's text as it arrives."""
@@ -152,7 +154,7 @@ class AsyncFastNNClient(BaseClient):
         return self._sessions[key]
 
     async def _request(self, batch: Any, call: Call) -> Outputs:
-        return await requests.request(self._session(), batch, call, Deadline(call.timeout))
+        return await send.request(self._session(), batch, call, Deadline(call.timeout))
 
     async def _drain(self, results: OrderedMap[_Result]) -> AsyncGenerator[_Result, None]:
         try:

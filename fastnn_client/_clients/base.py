@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib import import_module
 from types import MappingProxyType, ModuleType
 from typing import Any
 
 import torch
+from typing_extensions import Self
 
-from fastnn_client._clients.calls import Call, CallOptions, make_call
 from fastnn_client._clients.session import Session
 from fastnn_client._clients.settings import Settings
 from fastnn_client._clients.tritonclient import make_triton_client
@@ -16,6 +17,7 @@ from fastnn_client._rules import arguments
 from fastnn_client._transports.deadline import Deadline
 from fastnn_client._transports.replica import Description
 from fastnn_client._transports.waiting import BLOCKING, run_blocking
+from fastnn_client._values.call_options import Call, CallOptions, check_timeout
 from fastnn_client._values.endpoint import TLS, Endpoint, parse_endpoint
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.spec import ModelSpec
@@ -71,7 +73,7 @@ class BaseClient:
             model_name=arguments.check_model_name(model_name),
             model_version=arguments.check_model_version(model_version),
             verbose=verbose,
-            timeout=arguments.check_timeout(timeout),
+            timeout=check_timeout(timeout),
             retries=None if retries is None else arguments.check_count("retries", retries, 0),
             headers=headers,
             input_names=dict(input_names or {}),
@@ -86,7 +88,6 @@ class BaseClient:
 
     def __setstate__(self, state: tuple[Any, Settings, bool]) -> None:
         self._url, self._settings, self._was_reached = state
-        self._plain_call = make_call(self._settings, {})
         self._sessions: dict[Any, Session] = {}
         self._triton_clients: dict[int, Any] = {}
         self._closed = False
@@ -156,12 +157,16 @@ class BaseClient:
             self._triton_clients[os.getpid()] = made
         return self._triton_clients[os.getpid()]
 
+    def _with_settings(self, **changes: Any) -> Self:
+        """A new client, with connections of its own, that differs only in these settings."""
+        url, settings, was_reached = self.__getstate__()
+        twin = object.__new__(type(self))
+        twin.__setstate__((url, replace(settings, **changes), was_reached))
+        return twin
+
     def _call(self, options: CallOptions, binary: bool = True) -> Call:
-        return (
-            make_call(self._settings, options, binary)
-            if options or not binary
-            else self._plain_call
-        )
+        call = self._settings.call.with_options(options)
+        return call if binary else call._replace(binary=False)
 
     def _require(self, protocol: str) -> None:
         if self.client_type != protocol:

@@ -9,14 +9,13 @@ from typing import Any, TypeVar
 import torch
 from typing_extensions import Self, Unpack
 
-from fastnn_client._clients import requests
+from fastnn_client._clients import send
 from fastnn_client._clients.base import BaseClient
-from fastnn_client._clients.calls import CallOptions
-from fastnn_client._clients.chunks import Chunks
 from fastnn_client._clients.futures import Callback, start_future
 from fastnn_client._clients.generations import Generation, SpeechSource, TextSource, complete_each
 from fastnn_client._clients.mapping import OrderedMap, map_batches
 from fastnn_client._clients.module import ServedModule
+from fastnn_client._clients.responses import ResponseStream
 from fastnn_client._clients.sequences import Sequence
 from fastnn_client._clients.server import Server
 from fastnn_client._clients.session import Session
@@ -24,9 +23,10 @@ from fastnn_client._clients.streams import Stream
 from fastnn_client._generation.options import GenerateOptions, Prompt
 from fastnn_client._generation.speech import AudioChunk
 from fastnn_client._generation.text import Completion
-from fastnn_client._rules.batches import snapshot
+from fastnn_client._rules.containers import snapshot
 from fastnn_client._transports.deadline import Cancellation, Deadline
 from fastnn_client._transports.waiting import run_blocking
+from fastnn_client._values.call_options import CallOptions
 from fastnn_client._values.outputs import Outputs
 from fastnn_client._values.spec import ModelSpec
 
@@ -52,7 +52,7 @@ class FastNNClient(BaseClient):
         """
         call = self._call(options, binary_data)
         session = self._blocking_session()
-        return run_blocking(requests.request(session, batch, call, Deadline(call.timeout)))
+        return run_blocking(send.request(session, batch, call, Deadline(call.timeout)))
 
     def request_http(self, batch: Any, binary_data: bool = True) -> Outputs:
         """`request`, on a client that must be using HTTP."""
@@ -80,7 +80,7 @@ class FastNNClient(BaseClient):
         deadline = Deadline(call.timeout, cancellation)
 
         def work() -> Outputs:
-            return run_blocking(requests.request(self._blocking_session(), kept, call, deadline))
+            return run_blocking(send.request(self._blocking_session(), kept, call, deadline))
 
         threads = self._threads.get(os.getpid()) or self._threads.setdefault(
             os.getpid(), ThreadPoolExecutor(_SUBMIT_THREADS, thread_name_prefix="fastnn")
@@ -107,7 +107,7 @@ class FastNNClient(BaseClient):
             batch: As for `request`.
             **options: `timeout`, here the longest silence, `outputs` and `parameters`.
         """
-        chunks = Chunks(self._blocking_session(), snapshot(batch), self._call(options))
+        chunks = ResponseStream(self._blocking_session(), snapshot(batch), self._call(options))
         run_blocking(chunks.start())
         return Stream(chunks, self)
 

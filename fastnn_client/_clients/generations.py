@@ -5,8 +5,8 @@ from copy import deepcopy
 from typing import Any
 
 from fastnn_client._clients.calls import Call, make_call
-from fastnn_client._clients.chunks import Chunks
 from fastnn_client._clients.mapping import OrderedMap
+from fastnn_client._clients.responses import ResponseStream
 from fastnn_client._clients.session import Session
 from fastnn_client._clients.streams import AsyncStream, Stream
 from fastnn_client._generation.conventions import text_request
@@ -23,7 +23,7 @@ class _Decoded:
 
     def __init__(self, session: Session, call: Call, parent: Cancellation | None = None) -> None:
         self._session, self._call, self._parent = session, call, parent
-        self._chunks: Chunks | None = None
+        self._chunks: ResponseStream | None = None
         self._their_names: dict[str, str] = {}
 
     def _batch(self, binder: Binder) -> Any:
@@ -34,7 +34,9 @@ class _Decoded:
             deadline = Deadline(self._call.timeout, self._parent)
             binder = self._session.binder or await self._session.describe(deadline)
             self._their_names = {mine: name for name, mine in binder.output_names.items()}
-            self._chunks = Chunks(self._session, self._batch(binder), self._call, self._parent)
+            self._chunks = ResponseStream(
+                self._session, self._batch(binder), self._call, self._parent
+            )
             await self._chunks.start()
 
     def close(self) -> None:

@@ -4,13 +4,13 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterat
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from fastnn_client._clients.calls import Call
-from fastnn_client._clients.requests import default_concurrency, request
+from fastnn_client._clients.send import default_concurrency, request
 from fastnn_client._clients.session import Session
 from fastnn_client._rules.arguments import check_count
-from fastnn_client._rules.batches import snapshot
+from fastnn_client._rules.containers import snapshot
 from fastnn_client._transports.deadline import Cancellation, Deadline
-from fastnn_client._transports.waiting import Crew
+from fastnn_client._transports.waiting import WorkerPool
+from fastnn_client._values.call_options import Call
 from fastnn_client._values.errors import FastNNError, InputError
 from fastnn_client._values.outputs import Outputs
 
@@ -40,9 +40,9 @@ class OrderedMap(Generic[Result]):
             raise InputError(
                 f"expected an item for each {noun}, got a single {type(items).__name__}"
             )
-        suspends = isinstance(items, AsyncIterable) and not session.waiter.blocks
+        suspends = isinstance(items, AsyncIterable) and not session.io.blocks
         self._items: Any = aiter(items) if suspends else iter(items)  # type: ignore[arg-type]
-        self._crew: Crew[Result] | None = None
+        self._crew: WorkerPool[Result] | None = None
         self._started = 0
         self._source_error: Exception | None = None
 
@@ -78,16 +78,16 @@ class OrderedMap(Generic[Result]):
         except StopIteration:
             raise StopAsyncIteration from None
 
-    async def _begin(self) -> Crew[Result]:
+    async def _begin(self) -> WorkerPool[Result]:
         session, deadline = self._session, Deadline(self._call.timeout)
         self._call = self._call._replace(version=await session.pin_version(deadline))
         spec = (session.binder or await session.describe(deadline)).spec
         self._concurrency = self._concurrency or default_concurrency(session, spec)
-        self._crew = session.waiter.crew(self._concurrency, None)
+        self._crew = session.io.pool(self._concurrency, None)
         return self._crew
 
     async def _run(self, item: Any, index: int, cancellation: Cancellation | None) -> Result:
-        deadline = Deadline(self._call.timeout, cancellation)
+        deadline = self._session.deadline(self._call.timeout, cancellation)
         try:
             return await self._work(self._session, item, self._call, deadline)
         except FastNNError as error:

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from typing_extensions import Self, Unpack
 
-from fastnn_client._clients.calls import Call, CallOptions, Prepared
-from fastnn_client._clients.requests import exchange
+from fastnn_client._clients.prepared import PreparedBatch
 from fastnn_client._clients.session import Session
 from fastnn_client._rules.retrying import never_ran
 from fastnn_client._rules.splitting import split
 from fastnn_client._transports.deadline import Deadline
 from fastnn_client._transports.replica import Replica
 from fastnn_client._transports.waiting import run_blocking
+from fastnn_client._values.call_options import Call, CallOptions
 from fastnn_client._values.errors import FastNNError, InputError, InvalidRequest, ServerError
 from fastnn_client._values.messages import Parameter, Request
 from fastnn_client._values.outputs import Outputs
@@ -54,7 +54,7 @@ class _Steps:
         self._id = self._id or _new_id(spec._sequence_id_type)
         flags = {"sequence_id": self._id, "sequence_start": self._last is None, "sequence_end": end}
         call = call._replace(parameters={**call.parameters, **flags})
-        prepared = Prepared(session, binder, batch, call)
+        prepared = PreparedBatch(session, binder, batch, call)
         pieces = split(prepared.bound, spec, allowed=False)
         if not pieces:
             raise InputError("a step of a sequence needs a row, and the batch has none")
@@ -62,7 +62,7 @@ class _Steps:
         self._replica = self._replica or await session.replicas.acquire(spec, deadline)
 
         try:
-            reply = await exchange(self._replica, message, deadline)
+            reply = await self._replica.infer(message, deadline)
         except BaseException as error:
             if not (never_ran(error) or isinstance(error, InvalidRequest)):
                 self._last = message
@@ -92,7 +92,7 @@ class _Steps:
             deadline = Deadline(min(_SECONDS_TO_END, self._session.settings.timeout))
             # If this fails, the server drops the sequence once it has been idle for long enough.
             with contextlib.suppress(FastNNError):
-                await exchange(replica, last._replace(inputs=blanks, parameters=flags), deadline)
+                await replica.infer(last._replace(inputs=blanks, parameters=flags), deadline)
 
 
 class Sequence(_Steps):

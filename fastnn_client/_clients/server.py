@@ -5,9 +5,10 @@ from time import monotonic
 from typing import Any
 
 from fastnn_client._clients.session import Session
-from fastnn_client._rules.arguments import check_model_name, check_timeout
+from fastnn_client._rules.arguments import check_model_name
 from fastnn_client._transports.deadline import CONNECT_SECONDS, Deadline
 from fastnn_client._transports.waiting import run_blocking
+from fastnn_client._values.call_options import check_timeout
 from fastnn_client._values.errors import (
     FastNNError,
     ModelNotFound,
@@ -42,7 +43,7 @@ class AsyncServer:
                 raise RequestTimeout(
                     f"{what} was not ready within {deadline.seconds:g} s: {objection}"
                 )
-            await self._session().waiter.sleep(_POLL_SECONDS, None)
+            await self._session().io.sleep(_POLL_SECONDS, None)
 
     async def models(self) -> list[dict[str, str]]:
         found = await self._ask_each(Query("RepositoryIndex"), self._deadline(), skip_dead=True)
@@ -58,10 +59,12 @@ class AsyncServer:
         query = Query("RepositoryModelUnload", {"model_name": check_model_name(model)})
         await self._ask_each(query, self._deadline(), skip_dead=False)
 
-    async def statistics(self, model: str | None = None) -> list[dict[str, Any]]:
+    async def statistics(
+        self, model: str | None = None, timeout: float | None = None
+    ) -> list[dict[str, Any]]:
         name = self._session().settings.model_name if model is None else check_model_name(model)
         query = Query("ModelStatistics", {"name": name})
-        found = await self._ask_each(query, self._deadline(), skip_dead=True)
+        found = await self._ask_each(query, self._deadline(timeout), skip_dead=True)
         return [entry for one in found for entry in one.get("model_stats", ())]
 
     def _deadline(self, timeout: float | None = None) -> Deadline:
@@ -134,6 +137,8 @@ class Server:
         """Unload a model on every replica."""
         run_blocking(self._server.unload(model))
 
-    def statistics(self, model: str | None = None) -> list[dict[str, Any]]:
+    def statistics(
+        self, model: str | None = None, timeout: float | None = None
+    ) -> list[dict[str, Any]]:
         """Triton's statistics for a model, by default the client's: one per version and replica."""
-        return run_blocking(self._server.statistics(model))
+        return run_blocking(self._server.statistics(model, timeout))

@@ -13,13 +13,13 @@ from fastnn_client._clients.settings import Settings
 from fastnn_client._codecs.descriptions import read_versions
 from fastnn_client._rules.binding import Binder
 from fastnn_client._rules.retrying import is_transient, pause_before_retry
-from fastnn_client._transports.deadline import Cancellation, Deadline
+from fastnn_client._transports.deadline import AnswerLog, Cancellation, Deadline
 from fastnn_client._transports.interface import Transport
 from fastnn_client._transports.opening import open_transport
 from fastnn_client._transports.replica import Description, Replica
 from fastnn_client._transports.replicas import Replicas, signature
 from fastnn_client._transports.shared_memory import SharedMemoryTransport
-from fastnn_client._transports.waiting import Waiter
+from fastnn_client._transports.waiting import IOMode
 from fastnn_client._values.endpoint import Endpoint
 from fastnn_client._values.errors import FastNNError, InputError, TransportError
 from fastnn_client._values.messages import Query
@@ -32,18 +32,23 @@ _SECONDS_TO_REFRESH = 2.0
 
 
 class Session:
-    def __init__(self, settings: Settings, waiter: Waiter) -> None:
-        self.settings, self.waiter = settings, waiter
+    def __init__(self, settings: Settings, io: IOMode) -> None:
+        self.settings, self.io = settings, io
         self.process = os.getpid()
-        opener = partial(_open, settings, waiter)
-        members = [Replica(endpoint, opener, waiter) for endpoint in settings.endpoints]
+        opener = partial(_open, settings, io)
+        members = [Replica(endpoint, opener, io) for endpoint in settings.endpoints]
         self.replicas = Replicas(members, settings.model_name, settings.model_version)
         self.log = settings.request_log()
         self.description: Description | None = None
         self.binder: Binder | None = None
         self.cancellations: WeakSet[Cancellation] = WeakSet()  # of the streams that are open
+        self.answers = AnswerLog()
         self.closed = self.was_reached = False
         self._warned_at = -_SECONDS_BETWEEN_WARNINGS
+
+    def deadline(self, seconds: float, cancellation: Cancellation | None = None) -> Deadline:
+        """The deadline of a request that may have to wait behind others of this client."""
+        return Deadline(seconds, cancellation, self.answers)
 
     def learn(self, description: Description) -> Binder:
         names = self.settings.input_names, self.settings.output_names
@@ -111,7 +116,7 @@ class Session:
                 deadline.ends - now,
                 error,
             )
-        await self.waiter.sleep(pause, deadline.cancellation)
+        await self.io.sleep(pause, deadline.cancellation)
 
     def check_open(self, deadline: Deadline | None = None) -> None:
         if self.closed:
@@ -130,6 +135,6 @@ class Session:
                 await replica.close()
 
 
-def _open(settings: Settings, waiter: Waiter, endpoint: Endpoint) -> Transport:
-    transport = open_transport(endpoint, settings.headers, waiter)
+def _open(settings: Settings, io: IOMode, endpoint: Endpoint) -> Transport:
+    transport = open_transport(endpoint, settings.headers, io)
     return SharedMemoryTransport(transport, str(endpoint)) if settings.shared_memory else transport

@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 
 from fastnn_client._rules.arguments import Headers
+from fastnn_client._values.call_options import Call
 from fastnn_client._values.endpoint import Endpoint
 
 
@@ -23,6 +25,11 @@ class Settings:
     output_names: Mapping[str, str]
     device: torch.device | None
     shared_memory: bool
+
+    @cached_property
+    def call(self) -> Call:
+        """A call with no options of its own."""
+        return Call(self.timeout, version=self.model_version)
 
     def request_log(self) -> logging.Logger:
         """Where each request is logged. `verbose` has its own, so other clients stay quiet."""

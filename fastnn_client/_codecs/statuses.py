@@ -1,6 +1,9 @@
 """Statuses of both protocols as the same errors."""
 
 import re
+import time
+from collections.abc import Mapping
+from email.utils import mktime_tz, parsedate_tz
 
 from fastnn_client._codecs.documents import excerpt, read_json
 from fastnn_client._values.errors import (
@@ -15,13 +18,14 @@ from fastnn_client._values.errors import (
     TransportError,
     Unavailable,
 )
+from fastnn_client._values.messages import NOTHING
 
+_GATEWAY_FAILURES = (502, 504, 524)  # a proxy lost the server, or tired of waiting for it
 _HTTP: dict[int, type[FastNNError]] = {
     **dict.fromkeys((400, 405, 413, 422, 501), InvalidRequest),
     **dict.fromkeys((401, 403, 407), AccessDenied),
     404: ModelNotFound,
-    # 502 and 504 are a proxy's words for a server that is away.
-    **dict.fromkeys((429, 502, 503, 504), Unavailable),
+    **dict.fromkeys((429, 503, *_GATEWAY_FAILURES), Unavailable),
 }
 _GRPC: dict[str, type[FastNNError]] = {
     **dict.fromkeys(("INVALID_ARGUMENT", "UNIMPLEMENTED", "ALREADY_EXISTS"), InvalidRequest),
@@ -44,23 +48,36 @@ _CONNECTION_LOST = re.compile(
     r"|connection timed out|closed on fork|\bEOF\b",
     re.IGNORECASE,
 )
+# The same failures in gRPC's words, and in Envoy's, which also go with a 503.
+_PROXY_GAVE_UP = re.compile(
+    r"status:? 5(02|04|24)|bad gateway|gateway time-?out|(upstream request|stream) timeout"
+    r"|reset reason: (?!(local |remote )?connection (failure|timeout)|overflow)",
+    re.IGNORECASE,
+)
 _UNKNOWN_MODEL = re.compile(r"Request for unknown model: .*(is not found|no available versions)")
 
 
-def http_error(status: int, body: bytes) -> FastNNError:
+def http_error(status: int, body: bytes, retry_after: bytes | None = None) -> FastNNError:
     try:
         message = read_json(body)["error"]
     except (ProtocolError, TypeError, KeyError):
         message = None
     if isinstance(message, str):
-        return _refined(_HTTP.get(status, ServerError), printable(message))
-    # Not Triton's words, so a 404 says nothing about the model.
-    kind = ProtocolError if status < 400 or status == 404 else _HTTP.get(status, ServerError)
-    hint = "; is this Triton's address and base path?" if kind is ProtocolError else ""
-    return kind(f"HTTP {status} with {excerpt(body)}{hint}")
+        error = _refined(_HTTP.get(status, ServerError), printable(message))
+    else:
+        # Not Triton's words, so a 404 says nothing about the model.
+        kind = ProtocolError if status < 400 or status == 404 else _HTTP.get(status, ServerError)
+        hint = "; is this Triton's address and base path?" if kind is ProtocolError else ""
+        error = kind(f"HTTP {status} with {excerpt(body)}{hint}")
+    if isinstance(error, Unavailable):
+        error.may_have_run = status in _GATEWAY_FAILURES or bool(_PROXY_GAVE_UP.search(str(error)))
+        error.retry_after = _seconds((retry_after or b"").decode("latin-1"))
+    return error
 
 
-def grpc_error(code: str, details: str, server: str) -> FastNNError:
+def grpc_error(
+    code: str, details: str, server: str, trailers: Mapping[str, str | bytes] = NOTHING
+) -> FastNNError:
     kind = _GRPC.get(code, ServerError)
     if code == "UNAVAILABLE" and _NOT_CONNECTED.search(details):
         return ConnectError(f"cannot connect to {server}: {details.rpartition('last error: ')[2]}")
@@ -71,12 +88,19 @@ def grpc_error(code: str, details: str, server: str) -> FastNNError:
         return TransportError(f"the connection to {server} was lost: {details or code}")
     if code == "RESOURCE_EXHAUSTED" and "Received message larger" in details:
         return ProtocolError(details)
-    return _refined(kind, details or code)
+    pushback = _seconds(str(trailers.get("grpc-retry-pushback-ms", "")))
+    wait = pushback / 1000 if pushback else _seconds(str(trailers.get("retry-after", "")))
+    if code == "RESOURCE_EXHAUSTED" and wait is not None:
+        kind = Unavailable  # a gateway's rate limit
+    error = _refined(kind, details or code)
+    if isinstance(error, Unavailable):
+        error.may_have_run, error.retry_after = bool(_PROXY_GAVE_UP.search(details)), wait
+    return error
 
 
 def stream_error(message: str) -> FastNNError:
     """An error inside a stream, which has no code."""
-    return ServerError(printable(message))
+    return _refined(ServerError, printable(message))
 
 
 def printable(message: str) -> str:
@@ -88,4 +112,17 @@ def _refined(kind: type[FastNNError], message: str) -> FastNNError:
         return AccessDenied(message)
     if kind in (InvalidRequest, Unavailable) and _UNKNOWN_MODEL.match(message):
         return ModelNotFound(message)
+    if "must specify a non-zero or non-empty correlation ID" in message:
+        return kind(f"{message}; use client.sequence()")  # an ensemble with a stateful step
     return kind(message)
+
+
+def _seconds(retry_after: str) -> float | None:
+    """The wait that a `Retry-After` asks for, as a number or a date. Anything else is ignored."""
+    if re.fullmatch(r"\s*[0-9]{1,9}(\.[0-9]+)?\s*", retry_after):
+        return float(retry_after)
+    try:
+        date = parsedate_tz(retry_after)
+        return None if date is None else max(mktime_tz(date) - time.time(), 0.0)
+    except (ValueError, OverflowError):
+        return None

@@ -1,13 +1,11 @@
 """Checks on the arguments that end up in a message as text."""
 
-import math
 import re
 from collections.abc import Callable, Mapping
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 from fastnn_client._values.errors import InputError
-from fastnn_client._values.messages import NOTHING, Parameters
 
 Headers = Mapping[str, str] | Callable[[], Mapping[str, str]] | None
 HeaderList = tuple[tuple[str, str], ...]
@@ -19,8 +17,6 @@ _OUR_HEADERS = re.compile(
     r"content-(length|type|encoding)|transfer-encoding|accept-encoding|connection|te|expect"
     r"|inference-header-content-length|triton_grpc_error|grpc-.*|.*-bin"
 )
-_OUR_PARAMETERS = re.compile(r"sequence_(id|start|end)|binary_data_output|headers|triton_.*")
-_LONGEST_TIMEOUT = 1e6  # what every platform's timers can still count
 
 
 def check_model_name(name: Any) -> str:
@@ -35,16 +31,6 @@ def check_model_version(version: str | int | None) -> str:
     if not re.fullmatch(r"[0-9]{0,18}", text):
         raise InputError(f"model_version must be a whole number, not {version!r}")
     return text
-
-
-def check_timeout(timeout: Any) -> float:
-    if (
-        isinstance(timeout, bool)
-        or not isinstance(timeout, Real)
-        or not 0 < float(timeout) < math.inf
-    ):
-        raise InputError(f"timeout must be a finite number of seconds above 0, not {timeout!r}")
-    return min(float(timeout), _LONGEST_TIMEOUT)
 
 
 def check_count(name: str, count: Any, least: int) -> int:
@@ -77,22 +63,3 @@ def without_secrets(message: str, headers: HeaderList) -> str:
             if len(secret) >= 8:
                 message = message.replace(secret, "***")
     return message
-
-
-def check_parameters(parameters: Parameters | None) -> Parameters:
-    if parameters is None:
-        return NOTHING
-    if not isinstance(parameters, Mapping):
-        raise InputError(f"parameters must be a mapping, not {type(parameters).__name__}")
-    for name, value in parameters.items():
-        if not isinstance(name, str) or _OUR_PARAMETERS.fullmatch(name):
-            raise InputError(f"the parameter {name!r} is reserved; for sequences use sequence()")
-        if not (
-            (isinstance(value, str) and not re.search(r"[\ud800-\udfff]", value))
-            or (isinstance(value, int) and -(2**63) <= value < 2**63)
-            or (isinstance(value, float) and math.isfinite(value))
-        ):
-            raise InputError(
-                f"the parameter {name!r} must be a str, a bool, an int64 or a finite float"
-            )
-    return dict(parameters)

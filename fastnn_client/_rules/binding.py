@@ -1,13 +1,13 @@
 """Mapping a batch onto a model's inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from fastnn_client._rules.arrays import to_array
-from fastnn_client._rules.batches import unpack
-from fastnn_client._rules.shapes import Shape, fit_shapes, fits, reshape
+from fastnn_client._rules.containers import unpack
+from fastnn_client._rules.shape_fitting import Shape, fit_shapes, fits, reshape
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.messages import Reply, Tensor
 from fastnn_client._values.spec import ModelSpec, TensorSpec
@@ -68,16 +68,12 @@ class Binder:
             tuple(tensors if shapes == given else map(reshape, tensors, shapes)), rows, bare
         )
 
-    def select_outputs(self, wanted: Sequence[str] | str | None) -> tuple[str, ...]:
+    def select_outputs(self, wanted: tuple[str, ...]) -> tuple[str, ...]:
         """The model's names for the outputs asked for; none stands for all."""
-        if wanted is None:
+        if not wanted:
             return ()
         theirs = {mine: name for name, mine in self.output_names.items()}
-        names = [
-            theirs.get(name, name) for name in ([wanted] if isinstance(wanted, str) else wanted)
-        ]
-        if not names:
-            raise InputError("outputs is empty: name some, or leave it out to get all")
+        names = [theirs.get(name, name) for name in wanted]
         self._check_known(names, self.spec.outputs, "output")
         return tuple(dict.fromkeys(names))
 

@@ -5,7 +5,9 @@ import random
 from fastnn_client._values.errors import (
     ConnectError,
     FastNNError,
+    InputError,
     RequestTimeout,
+    ServerError,
     TransportError,
     Unavailable,
 )
@@ -23,7 +25,16 @@ def is_transient(error: FastNNError) -> bool:
 
 def never_ran(error: BaseException) -> bool:
     """Whether the model surely did not start on the request."""
-    return isinstance(error, ConnectError | Unavailable)
+    return isinstance(error, ConnectError) or (
+        isinstance(error, Unavailable) and not error.may_have_run
+    )
+
+
+def outcome_unknown(error: BaseException) -> bool:
+    """Whether the model may have run, with no word of that from the server itself."""
+    if isinstance(error, Unavailable):
+        return error.may_have_run
+    return not isinstance(error, ConnectError | InputError | ServerError)
 
 
 def pause_before_retry(failures: int, retries: int | None, remaining: float) -> float | None:

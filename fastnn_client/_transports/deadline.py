@@ -1,4 +1,4 @@
-"""The two ways in which a call is cut short."""
+"""Deadlines and cancellation."""
 
 import threading
 from collections.abc import Callable
@@ -8,30 +8,42 @@ from fastnn_client._values.errors import FastNNError, RequestTimeout
 
 CONNECT_SECONDS = 4.0
 
+_SLOTS_A_SECOND = 10
+_REMEMBERED_SLOTS = 4096
+
 
 class Cancellation:
     """Lets one thread interrupt the calls that block others."""
 
+    __slots__ = ("__weakref__", "_aborts", "_lock", "cancelled")
+
     def __init__(self) -> None:
-        self.event = threading.Event()
+        self.cancelled = False
         self._aborts: set[Callable[[], object]] = set()
         self._lock = threading.RLock()  # a finalizer may cancel at any point
 
+    @property
+    def event(self) -> "Cancellation":
+        return self
+
+    def is_set(self) -> bool:
+        return self.cancelled
+
     def cancel(self) -> None:
         with self._lock:
-            if not self.event.is_set():
-                self.event.set()
+            if not self.cancelled:
+                self.cancelled = True
                 for abort in list(self._aborts):
                     abort()
 
     def check(self) -> None:
-        if self.event.is_set():
+        if self.cancelled:
             raise FastNNError("the request was cancelled")
 
     def watch(self, abort: Callable[[], object]) -> None:
         with self._lock:
             self._aborts.add(abort)
-            if self.event.is_set():
+            if self.cancelled:
                 abort()
 
     def unwatch(self, abort: Callable[[], object]) -> None:
@@ -40,26 +52,69 @@ class Cancellation:
             self._aborts.discard(abort)
 
 
+class AnswerLog:
+    """When a client's requests were last answered, by the tenth of a second in which they began."""
+
+    def __init__(self) -> None:
+        self._answered: dict[int, float] = {}
+
+    def record(self, began: float) -> None:
+        self._answered[int(began * _SLOTS_A_SECOND)] = monotonic()
+        if len(self._answered) > 2 * _REMEMBERED_SLOTS:
+            by_time = sorted(self._answered.copy().items(), key=lambda entry: entry[1])
+            self._answered = dict(by_time[-_REMEMBERED_SLOTS:])
+
+    def last_ahead_of(self, began: float) -> float:
+        """The last answer to a request that began no later, or so soon after as to overtake."""
+        limit = int(began * _SLOTS_A_SECOND) + 1
+        return max((at for slot, at in self._answered.copy().items() if slot <= limit), default=0.0)
+
+
 class Deadline:
-    """The time that a call has left, over all its attempts."""
+    """The time that a call has left, over all its attempts.
 
-    __slots__ = ("cancellation", "ends", "seconds")
+    With an `AnswerLog`, waiting behind the client's own requests does not count: the clock starts
+    again whenever one that was ahead is answered. A server that is silent moves no deadline.
+    """
 
-    def __init__(self, seconds: float, cancellation: Cancellation | None = None) -> None:
-        self.seconds = seconds
-        self.ends = monotonic() + seconds
-        self.cancellation = cancellation
+    __slots__ = ("_answers", "_began", "cancellation", "ends", "seconds")
+
+    def __init__(
+        self,
+        seconds: float,
+        cancellation: Cancellation | None = None,
+        answers: AnswerLog | None = None,
+    ) -> None:
+        self.seconds, self.cancellation, self._answers = seconds, cancellation, answers
+        self._began = monotonic()
+        self.ends = self._began + seconds
+
+    @property
+    def movable(self) -> bool:
+        """Whether a wait that lasted for `remaining()` has to ask again."""
+        return self._answers is not None
 
     def remaining(self) -> float:
-        """The seconds left. Raises when there are none."""
+        """The seconds to wait before asking again. Raises when there are none."""
         left = self.ends - monotonic()
-        if left <= 0:
+        if left <= 0 and (left := self.left()) <= 0:
             raise self.missed()
         return left
 
+    def left(self) -> float:
+        """The seconds left after the answers so far, below 0 once the deadline has passed."""
+        if self._answers is not None:
+            self.ends = max(self.ends, self._answers.last_ahead_of(self._began) + self.seconds)
+        return self.ends - monotonic()
+
+    def record_answer(self) -> None:
+        """Move the deadlines of the requests behind this one."""
+        if self._answers is not None:
+            self._answers.record(self._began)
+
     def is_near(self) -> bool:
         """Whether a server that knows the deadline may have given up on it just before we did."""
-        return self.ends - monotonic() < 0.01
+        return self.left() < 0.01
 
     def missed(self) -> RequestTimeout:
         return RequestTimeout(f"no answer within {self.seconds:g} s")
@@ -68,8 +123,10 @@ class Deadline:
         """A deadline for one step: `seconds` from now, unless this one comes first."""
         return self if self.ends - monotonic() <= seconds else Deadline(seconds, self.cancellation)
 
-    def under(self, cancellation: Cancellation | None) -> "Deadline":
-        """The same moment, for a call that `cancellation` interrupts."""
-        deadline = Deadline(self.seconds, cancellation)
-        deadline.ends = self.ends
+    def under(
+        self, cancellation: Cancellation | None, answers: AnswerLog | None = None
+    ) -> "Deadline":
+        """The same deadline, for a call that `cancellation` interrupts and `answers` may move."""
+        deadline = Deadline(self.seconds, cancellation, answers or self._answers)
+        deadline._began, deadline.ends = self._began, self.ends
         return deadline

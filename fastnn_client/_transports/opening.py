@@ -8,7 +8,7 @@ from fastnn_client._transports.deadline import CONNECT_SECONDS, Deadline
 from fastnn_client._transports.interface import Transport
 from fastnn_client._transports.sockets import AsyncSocket, BlockingSocket
 from fastnn_client._transports.tls import ssl_context
-from fastnn_client._transports.waiting import Waiter
+from fastnn_client._transports.waiting import IOMode
 from fastnn_client._values.endpoint import Endpoint
 from fastnn_client._values.errors import ConnectError, RequestTimeout
 
@@ -16,24 +16,24 @@ _HTTP2_SETTINGS = b"\x04"  # the frame type, at offset 3, with which a gRPC port
 _SECONDS_TO_DIAGNOSE = 1.0
 
 
-def open_transport(endpoint: Endpoint, headers: Headers, waiter: Waiter) -> Transport:
+def open_transport(endpoint: Endpoint, headers: Headers, io: IOMode) -> Transport:
     """Each protocol's libraries load only when it is first used."""
     if endpoint.protocol == "grpc":
         from fastnn_client._transports.grpc import GrpcTransport
         from fastnn_client._transports.grpc_channels import AsyncChannel, BlockingChannel
 
-        channel = BlockingChannel if waiter.blocks else AsyncChannel
+        channel = BlockingChannel if io.blocks else AsyncChannel
         return GrpcTransport(endpoint, headers, channel(endpoint))
     from fastnn_client._transports.http import HttpTransport
 
-    socket = BlockingSocket if waiter.blocks else AsyncSocket
+    socket = BlockingSocket if io.blocks else AsyncSocket
     return HttpTransport(endpoint, headers, socket.connect)
 
 
-async def find_protocol(endpoint: Endpoint, waiter: Waiter, deadline: Deadline) -> str:
+async def find_protocol(endpoint: Endpoint, io: IOMode, deadline: Deadline) -> str:
     step = deadline.within(CONNECT_SECONDS)
     try:
-        greeting = await _greet(endpoint, waiter, step)
+        greeting = await _greet(endpoint, io, step)
     except OSError as error:
         if isinstance(error, RequestTimeout) and step is deadline:
             raise
@@ -46,11 +46,11 @@ async def find_protocol(endpoint: Endpoint, waiter: Waiter, deadline: Deadline) 
     raise ConnectError(f"{endpoint} answers neither HTTP nor gRPC")
 
 
-async def diagnose(endpoint: Endpoint, waiter: Waiter) -> str | None:
+async def diagnose(endpoint: Endpoint, io: IOMode) -> str | None:
     """What to change, if the port speaks something other than `endpoint` says."""
     plain = replace(endpoint, tls=None)
     try:
-        greeting = await _greet(plain, waiter, Deadline(_SECONDS_TO_DIAGNOSE))
+        greeting = await _greet(plain, io, Deadline(_SECONDS_TO_DIAGNOSE))
     except ConnectionRefusedError:
         return "nothing listens there. Check the port, and that the server is running"
     except OSError:
@@ -68,10 +68,10 @@ async def diagnose(endpoint: Endpoint, waiter: Waiter) -> str | None:
     )
 
 
-async def _greet(endpoint: Endpoint, waiter: Waiter, deadline: Deadline) -> bytes:
+async def _greet(endpoint: Endpoint, io: IOMode, deadline: Deadline) -> bytes:
     """The first bytes that come back for an HTTP/1.1 request, sent without the user's headers."""
     context = ssl_context(endpoint.tls) if endpoint.tls else None
-    kind = BlockingSocket if waiter.blocks else AsyncSocket
+    kind = BlockingSocket if io.blocks else AsyncSocket
     socket = await kind.connect(endpoint, context, deadline)
     request = (
         f"GET {endpoint.base_path}/v2/health/live HTTP/1.1\r\nHost: {endpoint.address}\r\n\r\n"

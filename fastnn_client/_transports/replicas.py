@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import logging
 import threading
-from collections.abc import Awaitable, Callable
 from time import monotonic
 
 from fastnn_client._rules.retrying import never_ran
@@ -23,8 +22,6 @@ from fastnn_client._values.messages import Reply, Request
 from fastnn_client._values.spec import ModelSpec
 
 _log = logging.getLogger("fastnn_client")
-
-Exchange = Callable[[Replica, Request, Deadline], Awaitable[Reply]]
 
 _AWAY = (TransportError, Unavailable, ModelNotFound, ProtocolError)
 _SECONDS_TO_REJOIN = 1.0
@@ -103,15 +100,15 @@ class Replicas:
         untouched = never_ran(error) or isinstance(error, ModelNotFound)
         return untouched and any(member.checked for member in self.members)
 
-    async def run(self, exchange: Exchange, request: Request, deadline: Deadline) -> Reply:
+    async def infer(self, request: Request, deadline: Deadline) -> Reply:
         """Make one attempt, passing over replicas that turn the request away unseen."""
         spare = len(self.members) - 1
         if not spare:
-            return await exchange(self.members[0], request, deadline)
+            return await self.members[0].infer(request, deadline)
         while True:
             replica = await self.acquire(request.spec, deadline)
             try:
-                reply = await exchange(replica, request, deadline)
+                reply = await replica.infer(request, deadline)
             except BaseException as error:
                 cancelled = deadline.cancellation and deadline.cancellation.event.is_set()
                 self.release(replica, None if cancelled else error)

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,7 +24,7 @@ def run_blocking(steps: Coroutine[Any, Any, Result]) -> Result:
     raise RuntimeError("a blocking call tried to suspend")
 
 
-class Crew(Protocol[Result]):
+class WorkerPool(Protocol[Result]):
     """Runs a bounded number of jobs at once, and hands their results back in order."""
 
     def __len__(self) -> int: ...
@@ -36,7 +37,7 @@ class Crew(Protocol[Result]):
         """Cancel the jobs that were not taken."""
 
 
-class ThreadCrew(Generic[Result]):
+class ThreadPool(Generic[Result]):
     def __init__(self, size: int, parent: Cancellation | None) -> None:
         self._threads = ThreadPoolExecutor(size, thread_name_prefix="fastnn")
         self._started: deque[Future[Result]] = deque()
@@ -61,7 +62,7 @@ class ThreadCrew(Generic[Result]):
             self._parent.unwatch(self._cancellation.cancel)
 
 
-class TaskCrew(Generic[Result]):
+class TaskPool(Generic[Result]):
     def __init__(self, size: int, parent: Cancellation | None) -> None:
         self._turns = asyncio.Semaphore(size)
         self._started: deque[asyncio.Task[Result]] = deque()
@@ -88,20 +89,28 @@ class TaskCrew(Generic[Result]):
 
 
 async def _block(seconds: float, cancellation: Cancellation | None) -> None:
-    (cancellation.event if cancellation else threading.Event()).wait(seconds)
+    if cancellation is None:
+        return time.sleep(seconds)
+    asleep = threading.Lock()
+    asleep.acquire()
+    cancellation.watch(asleep.release)
+    try:
+        asleep.acquire(timeout=seconds)
+    finally:
+        cancellation.unwatch(asleep.release)
 
 
 async def _suspend(seconds: float, cancellation: Cancellation | None) -> None:
     await asyncio.sleep(seconds)
 
 
-class Waiter(NamedTuple):
+class IOMode(NamedTuple):
     """All that differs between the blocking client and the asyncio one, above the sockets."""
 
     blocks: bool
     sleep: Callable[[float, Cancellation | None], Coroutine[Any, Any, None]]
-    crew: Callable[[int, Cancellation | None], Crew[Any]]
+    pool: Callable[[int, Cancellation | None], WorkerPool[Any]]
 
 
-BLOCKING = Waiter(True, _block, ThreadCrew)
-ASYNCIO = Waiter(False, _suspend, TaskCrew)
+BLOCKING = IOMode(True, _block, ThreadPool)
+ASYNCIO = IOMode(False, _suspend, TaskPool)

@@ -1,4 +1,4 @@
-"""The errors that callers catch. Each holds only its message, so each pickles."""
+"""The errors that callers catch. Each pickles."""
 
 
 class FastNNError(Exception):
@@ -38,7 +38,15 @@ class AccessDenied(ServerError):
 
 
 class Unavailable(ServerError):
-    """The server cannot take the request now: its queue is full or the model is loading."""
+    """The server cannot take the request now: its queue is full or the model is loading.
+
+    Attributes:
+        retry_after: The seconds that the server or a gateway asked to wait, if it did.
+        may_have_run: Whether a proxy gave up on a request that may have reached the model.
+    """
+
+    retry_after: float | None = None
+    may_have_run: bool = False
 
 
 class ProtocolError(FastNNError):

@@ -58,6 +58,11 @@ class ModelSpec:
     _sequence_id_type: str = field(default="UINT64", repr=False)
 
     @property
+    def config_known(self) -> bool:
+        """Whether the server shows the config. If not, the spec holds only what metadata says."""
+        return self.max_batch_size is not None
+
+    @property
     def parameters(self) -> Mapping[str, str]:
         """The `parameters` of the model's config."""
         return MappingProxyType(dict(self._parameters))

@@ -94,7 +94,7 @@ def test_a_shape_tensor_has_no_batch_axis_and_is_never_split():
 
 def request_for(array):
     datatype = np_to_triton_dtype(array.dtype)
-    return Request(SPEC, "", (Tensor("x", datatype, to_array(array, datatype)),)), datatype
+    return Request(SPEC, (Tensor("x", datatype, to_array(array, datatype)),)), datatype
 
 
 def reference_bytes(array):
@@ -132,7 +132,7 @@ def test_replies_equal_tritonclients(array):
 @given(st.lists(st.integers(0, 60)))
 def test_events_survive_any_cut(cuts):
     body = b': hello\r\n\r\ndata: {"y":\r\ndata: [1, 2]}\r\n\r\ndata:{"s":"\xff\xc3\xa9"}\n\n'
-    decoder, edges = events.EventDecoder(Request(SPEC, "", ())), [0, *sorted(cuts), None]
+    decoder, edges = events.EventDecoder(Request(SPEC, ())), [0, *sorted(cuts), None]
     found = [e for a, b in zip(edges, edges[1:], strict=False) for e in decoder.feed(body[a:b])]  # noqa: RUF007
     decoder.finish()
     values = [decoder.decode(event).outputs[0].array.tolist() for event in found]
@@ -168,7 +168,7 @@ def test_fuzzed_json_raises_only_our_errors(document, raw):
     body = json.dumps(document).encode()
     assert isinstance(http_error(500, body), FastNNError)
     with contextlib.suppress(FastNNError):
-        events.EventDecoder(Request(SPEC, "", ())).decode(body)
+        events.EventDecoder(Request(SPEC, ())).decode(body)
     with contextlib.suppress(FastNNError):
         if isinstance(document, dict):
             descriptions.read_spec("m", document, document)

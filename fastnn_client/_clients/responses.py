@@ -4,19 +4,20 @@ import os
 import threading
 from typing import Any
 
-from fastnn_client._clients.calls import Call, Prepared
-from fastnn_client._clients.requests import may_be_stale, request
+from fastnn_client._clients.prepared import PreparedBatch
+from fastnn_client._clients.send import may_be_stale, request
 from fastnn_client._clients.session import Session
 from fastnn_client._rules.retrying import never_ran
 from fastnn_client._rules.splitting import split
 from fastnn_client._transports.deadline import Cancellation, Deadline
 from fastnn_client._transports.interface import Replies
 from fastnn_client._transports.replica import Replica
+from fastnn_client._values.call_options import Call
 from fastnn_client._values.errors import FastNNError
 from fastnn_client._values.outputs import Outputs
 
 
-class Chunks:
+class ResponseStream:
     """`call.timeout` is the longest silence. A request that may have begun is not resent."""
 
     def __init__(
@@ -26,7 +27,7 @@ class Chunks:
         self._cancellation = Cancellation()
         self._process = os.getpid()
         self._reading = threading.Lock()
-        self._open: tuple[Prepared, Replica, Replies] | None = None
+        self._open: tuple[PreparedBatch, Replica, Replies] | None = None
         self._begun = self._delivered = self._ended = self._refreshed = False
         self._binder = session.binder
         self._failures = 0
@@ -78,7 +79,7 @@ class Chunks:
     async def _send(self, deadline: Deadline) -> None:
         session = self._session
         self._binder = binder = session.binder or await session.describe(deadline)
-        prepared = Prepared(session, binder, self._batch, self._call)
+        prepared = PreparedBatch(session, binder, self._batch, self._call)
         # A model known to answer once needs no stream, which over HTTP carries less.
         if binder.spec.decoupled or binder.spec.max_batch_size is None:
             pieces = split(prepared.bound, binder.spec, allowed=False)

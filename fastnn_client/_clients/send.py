@@ -4,11 +4,11 @@ from collections.abc import Awaitable
 from functools import partial
 from typing import Any
 
-from fastnn_client._clients.calls import Call, Prepared
+from fastnn_client._clients.prepared import PreparedBatch
 from fastnn_client._clients.session import Session
 from fastnn_client._rules.splitting import empty_reply, join, split
 from fastnn_client._transports.deadline import Cancellation, Deadline
-from fastnn_client._transports.replica import Replica
+from fastnn_client._values.call_options import Call
 from fastnn_client._values.errors import InputError, InvalidRequest, ServerError
 from fastnn_client._values.messages import Reply, Request
 from fastnn_client._values.outputs import Outputs
@@ -18,7 +18,7 @@ from fastnn_client._values.spec import ModelSpec
 async def request(session: Session, batch: Any, call: Call, deadline: Deadline) -> Outputs:
     binder = session.binder or await session.describe(deadline)
     try:
-        prepared = Prepared(session, binder, batch, call)
+        prepared = PreparedBatch(session, binder, batch, call)
         reply = await _send(session, prepared, call.version, deadline)
     except (InputError, ServerError) as error:
         if not may_be_stale(error, binder.spec) or not await session.has_changed(binder, deadline):
@@ -26,7 +26,7 @@ async def request(session: Session, batch: Any, call: Call, deadline: Deadline) 
     else:
         if binder.expects(reply) or not await session.has_changed(binder, deadline):
             return prepared.finish(reply)
-    prepared = Prepared(session, session.binder or binder, batch, call)
+    prepared = PreparedBatch(session, session.binder or binder, batch, call)
     return prepared.finish(await _send(session, prepared, call.version, deadline))
 
 
@@ -42,33 +42,9 @@ def default_concurrency(session: Session, spec: ModelSpec) -> int:
     return min(max(4, 2 * spec.instances * len(session.replicas.members)), 32)
 
 
-async def exchange(replica: Replica, message: Request, deadline: Deadline) -> Reply:
-    """One attempt on one server, whatever kind of model it holds."""
-    transport = await replica.reach(deadline)
-    if not message.spec.decoupled:
-        try:
-            return await transport.infer(message, deadline)
-        except InvalidRequest as error:
-            if message.spec.max_batch_size is not None or "decoupled" not in str(error):
-                raise  # else the restricted config hid that the model is decoupled
-    replies = await transport.stream(message, deadline)
-    try:
-        only = None
-        while (reply := await replies.read(deadline)) is not None:
-            if reply.outputs and only is not None:
-                name = message.spec.name
-                raise InputError(f"model {name!r} answers more than once: use client.stream()")
-            only = reply if reply.outputs else only
-    finally:
-        replies.close()
-    if only is None:
-        raise InputError(
-            f"model {message.spec.name!r} ended without an answer: use client.stream()"
-        )
-    return only
-
-
-async def _send(session: Session, prepared: Prepared, version: str, deadline: Deadline) -> Reply:
+async def _send(
+    session: Session, prepared: PreparedBatch, version: str, deadline: Deadline
+) -> Reply:
     spec = prepared.binder.spec
     pieces = split(prepared.bound, spec)
     if len(pieces) == 1:
@@ -82,7 +58,7 @@ async def _send(session: Session, prepared: Prepared, version: str, deadline: De
     async def send(message: Request, cancellation: Cancellation | None) -> Reply:
         return await _send_piece(session, message, deadline.under(cancellation))
 
-    crew = session.waiter.crew(default_concurrency(session, spec), deadline.cancellation)
+    crew = session.io.pool(default_concurrency(session, spec), deadline.cancellation)
     try:
         for piece in pieces:
             crew.start(partial(send, prepared.request(piece, version)))
@@ -92,4 +68,4 @@ async def _send(session: Session, prepared: Prepared, version: str, deadline: De
 
 
 def _send_piece(session: Session, message: Request, deadline: Deadline) -> Awaitable[Reply]:
-    return session.retrying(partial(session.replicas.run, exchange, message, deadline), deadline)
+    return session.retrying(partial(session.replicas.infer, message, deadline), deadline)

@@ -1,0 +1,58 @@
+"""A batch made ready to send, and its reply made into outputs."""
+
+import logging
+from functools import cache
+from importlib import import_module
+from time import perf_counter
+from typing import Any
+
+from fastnn_client._clients.session import Session
+from fastnn_client._rules.binding import Binder, Bound
+from fastnn_client._rules.splitting import without_batch_axis
+from fastnn_client._values.call_options import Call
+from fastnn_client._values.errors import InputError
+from fastnn_client._values.messages import Reply, Request, Tensor
+from fastnn_client._values.outputs import Outputs, Renderer, outputs_from
+
+
+class PreparedBatch:
+    """A batch bound to the model as it was last described."""
+
+    __slots__ = ("_call", "_session", "_started", "binder", "bound", "wanted")
+
+    def __init__(self, session: Session, binder: Binder, batch: Any, call: Call) -> None:
+        if binder.spec.stateful and "sequence_id" not in call.parameters:
+            raise InputError(f"model {binder.spec.name!r} is stateful: use client.sequence()")
+        self._session, self._call, self.binder = session, call, binder
+        self.wanted = binder.select_outputs(call.outputs)
+        self.bound: Bound = binder.bind(batch)
+        self._started = perf_counter()
+
+    def request(self, inputs: tuple[Tensor, ...], version: str) -> Request:
+        call = self._call
+        if self.wanted or version != call.version:
+            call = call._replace(outputs=self.wanted, version=version)
+        return Request(self.binder.spec, inputs, call)
+
+    def finish(self, reply: Reply) -> Outputs:
+        session, binder = self._session, self.binder
+        if self.wanted and len(reply.outputs) > len(self.wanted):
+            reply = reply._replace(outputs=tuple(t for t in reply.outputs if t.name in self.wanted))
+        if self.bound.bare:
+            reply = without_batch_axis(reply, binder.spec)
+        seconds = perf_counter() - self._started
+        if session.log.isEnabledFor(logging.DEBUG):
+            sent, got = _listing(self.bound.inputs), _listing(reply.outputs)
+            session.log.debug("%s: %s -> %s in %.1f ms", binder.spec.name, sent, got, seconds * 1e3)
+        render = _renderer(session.replicas.members[0].endpoint.protocol or "http")
+        return outputs_from(reply, binder.output_names, session.settings.device, seconds, render)
+
+
+@cache
+def _renderer(protocol: str) -> Renderer:
+    render: Renderer = import_module(f"fastnn_client._codecs.{protocol}").render_response
+    return render
+
+
+def _listing(tensors: tuple[Tensor, ...]) -> str:
+    return ", ".join(f"{t.name} {t.datatype} {list(t.array.shape)}" for t in tensors)
