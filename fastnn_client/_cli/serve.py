@@ -1,9 +1,9 @@
 """fastnn serve"""
 
 import signal
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -17,8 +17,11 @@ def command(
     model: Annotated[
         list[str] | None,
         typer.Option(
-            help="A model to load; repeat for more. Default: all of your repository, or simple "
-            "and distilbert-squad of the bundled one."
+            "--model",
+            "-m",
+            help="A model to load; repeat for more. Without a repository, also a Hub id, a "
+            "checkpoint, a model's folder or an ONNX file. Default: all of your repository, or "
+            "simple and distilbert-squad of the bundled one.",
         ),
     ] = None,
     http_port: _Port = None,
@@ -33,20 +36,24 @@ def command(
 ) -> None:
     """Run a local Triton until Ctrl-C, and print its addresses."""
     from fastnn_client._serving.local import LocalTriton, serve_until_it_ends
+    from fastnn_client._serving.resolve import find_model, serve_models
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with (
-        LocalTriton(
-            repository,
-            models=model or None,
-            http_port=http_port,
-            grpc_port=grpc_port,
-            metrics_port=metrics_port,
-            python=python,
-            allow_image_urls=allow_image_urls,
-        ) as server,
-        suppress(KeyboardInterrupt),
-    ):
+    options: dict[str, Any] = {
+        "http_port": http_port,
+        "grpc_port": grpc_port,
+        "metrics_port": metrics_port,
+        "python": python,
+        "allow_image_urls": allow_image_urls,
+    }
+    with ExitStack() as stack:
+        if model and repository is None:
+            found = [find_model(name, prefer_bundled=True) for name in dict.fromkeys(model)]
+            server, names = stack.enter_context(serve_models(found, **options))
+            typer.echo(f"Serving {', '.join(names)}", err=True)
+        else:
+            server = stack.enter_context(LocalTriton(repository, models=model or None, **options))
+        stack.enter_context(suppress(KeyboardInterrupt))
         typer.echo(
             f"HTTP     {server.http_url}\ngRPC     {server.grpc_url}\n"
             f"Metrics  {server.metrics_url}\nLog      {server.log_path}"

@@ -4,7 +4,7 @@ import hashlib
 import shutil
 from pathlib import Path
 
-from fastnn_client._export.cache_folder import cached
+from fastnn_client._export.cache_folder import cache_folder, cached
 from fastnn_client._export.origin import Origin
 
 _RECIPE = 1  # raise it when the exporter changes what it writes
@@ -12,7 +12,7 @@ _RECIPE = 1  # raise it when the exporter changes what it writes
 
 def cached_export(origin: Origin, *, task: str | None, trust_remote_code: bool = False) -> Path:
     """Return the model's folder, inside a repository that holds it alone."""
-    task = origin.task(task)
+    task = task or origin.export_task()
 
     def build(repository: Path) -> None:
         from fastnn_client._export.exporter import export_model
@@ -22,6 +22,13 @@ def cached_export(origin: Origin, *, task: str | None, trust_remote_code: bool =
         for outdated in repository.parent.glob("[!.]*"):
             shutil.rmtree(outdated, ignore_errors=True)
 
+    return cached(_key(origin, task), build) / origin.model_name
+
+
+def is_exported(origin: Origin, task: str) -> bool:
+    return (cache_folder() / _key(origin, task)).is_dir()
+
+
+def _key(origin: Origin, task: str) -> str:
     identity = hashlib.sha256(f"{origin.checkpoint} {task}".encode()).hexdigest()
-    key = f"exports/{origin.model_name}-{identity[:12]}/{origin.revision}.{_RECIPE}"
-    return cached(key, build) / origin.model_name
+    return f"exports/{origin.model_name}-{identity[:12]}/{origin.revision}.{_RECIPE}"

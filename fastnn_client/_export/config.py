@@ -40,3 +40,9 @@ def check_format(folder: Path) -> None:
             f"{folder} was exported in format {found}, and this fastnn-client reads up to "
             f"{FORMAT_VERSION}: upgrade fastnn-client"
         )
+
+
+def version_numbers(folder: Path) -> list[int]:
+    """The versions in a model's folder, oldest first."""
+    entries = folder.glob("[0-9]*")
+    return sorted(int(entry.name) for entry in entries if entry.name.isdecimal() and entry.is_dir())

@@ -14,7 +14,7 @@ import torch
 from fastnn_client._export.cache_folder import announce
 from fastnn_client._export.conversion import convert
 from fastnn_client._export.formats import FORMATS, quietly
-from fastnn_client._export.origin import Origin, find_origin, task_of
+from fastnn_client._export.origin import Origin, find_origin, tasks_of
 from fastnn_client._export.pretrained import load_model
 from fastnn_client._export.publishing import describe, next_version, publish
 from fastnn_client._export.signature import Flattened
@@ -79,7 +79,7 @@ def export_model(
             raise InputError("exporting a module needs a batch that it takes: pass example=")
     elif isinstance(model, str | os.PathLike):
         origin = find_origin(model)
-        task = origin.task(task)
+        task = origin.export_task(task)
     else:
         raise InputError(f"a {type(model).__name__} is neither a torch module nor a checkpoint")
     checkpoint = origin.checkpoint if origin else None
@@ -130,7 +130,9 @@ def _is_transformers(model: torch.nn.Module) -> bool:
 def _task_of(model: Any) -> str | None:
     if not _is_transformers(model):
         return None
-    return task_of(CheckpointFacts(type(model).__name__, model.config.to_dict(), lambda _: False))
+    facts = CheckpointFacts(type(model).__name__, model.config.to_dict(), lambda _: False)
+    recipes = {task: processor_class(task).export_recipe for task in tasks_of(facts)}
+    return next((task for task in recipes if not recipes[task].bundled_model(facts)), None)
 
 
 def _origin_of(model: Any) -> Origin | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fastnn_client._values.errors import InputError
-from fastnn_client.processors._table import TASKS, check_task, processor_class
+from fastnn_client.processors._table import TASKS, processor_class
 
 if TYPE_CHECKING:
     from fastnn_client.processors._shared.export_recipe import CheckpointFacts
@@ -29,11 +29,32 @@ class Origin:
 
     @property
     def model_name(self) -> str:
-        return re.sub(r"[^A-Za-z0-9_.-]+", "-", Path(self.checkpoint).name).strip("-._") or "model"
+        return plain_name(Path(self.checkpoint).name)
 
     @property
     def architecture(self) -> str:
         return str((self.config.get("architectures") or ["model of no stated class"])[0])
+
+    def tasks(self) -> list[str]:
+        """The tasks that it suits, in the table's order. There is at least one."""
+        if found := tasks_of(self.facts):
+            return found
+        if not self.config.get("architectures"):
+            raise InputError(
+                f"the config.json of {self.checkpoint} names no class of model: "
+                f"give --task, one of {', '.join(TASKS)}"
+            )
+        advice = "Load it in Python, and give the model to export_model"
+        for task in TASKS:
+            if self.architecture.endswith(processor_class(task).export_recipe.unused_heads):
+                advice = f"With --task {task} it is used without its head"
+        raise InputError(
+            f"{self.checkpoint} is a {self.architecture}, which is not supported: no task is for "
+            f"that class of model. {advice}"
+        )
+
+    def task(self, asked: str | None = None) -> str:
+        return asked or self.tasks()[0]
 
     @property
     def generates_text(self) -> bool:
@@ -42,14 +63,27 @@ class Origin:
         causal = self.architecture.endswith(("ForCausalLM", "LMHeadModel"))
         return causal and not self.has_file("modules.json")
 
-    def task(self, asked: str | None = None) -> str:
-        found = asked or task_of(self.facts)
-        if not found:
-            raise InputError(
-                f"the task of {self.checkpoint}, a {self.architecture}, is not clear: "
-                f"give --task, one of {', '.join(TASKS)}"
-            )
-        return check_task(found)
+    def bundled_model(self, task: str) -> str | None:
+        return processor_class(task).export_recipe.bundled_model(self.facts)
+
+    def export_task(self, asked: str | None = None) -> str:
+        """The task whose recipe exports it."""
+        if asked in TASKS or (asked and processor_class(asked).export_recipe.auto_class):
+            tasks = [asked]
+        else:  # a user's processor with no recipe reads the checkpoint's usual export
+            tasks = self.tasks()
+        for task in tasks:
+            if not (bundled := self.bundled_model(task)):
+                if not processor_class(task).export_recipe.loader(self.facts)[0]:
+                    raise InputError(
+                        f"{self.checkpoint} is a {self.architecture}, which is not supported "
+                        f"for {task}"
+                    )
+                return task
+        raise InputError(
+            f"{self.checkpoint} has no export for {task}: the bundled Python model '{bundled}' "
+            f"runs it as it is. Serve it with: fastnn serve --model {self.checkpoint}"
+        )
 
     @property
     def facts(self) -> "CheckpointFacts":
@@ -66,8 +100,13 @@ class Origin:
             return False
 
 
-def task_of(facts: "CheckpointFacts") -> str | None:
-    return next((task for task in TASKS if processor_class(task).export_recipe.suits(facts)), None)
+def tasks_of(facts: "CheckpointFacts") -> list[str]:
+    return [task for task in TASKS if processor_class(task).export_recipe.suits(facts)]
+
+
+def plain_name(name: str) -> str:
+    """A name that Triton can give a model."""
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("-._") or "model"
 
 
 def find_origin(checkpoint: str | os.PathLike[str]) -> Origin:

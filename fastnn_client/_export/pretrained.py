@@ -17,7 +17,7 @@ def load_model(
 ) -> torch.nn.Module:
     """Load a checkpoint in FP32 and eval mode. Weights that it lacks are an error, not random."""
     origin = find_origin(checkpoint)
-    task = origin.task(task)
+    task = origin.export_task(task)
     try:
         with _without_load_report():
             model, report = _load(origin, task, trust_remote_code)

@@ -12,7 +12,13 @@ from pathlib import Path
 
 from fastnn_client._export.cache import cached_export
 from fastnn_client._export.cache_folder import announce
-from fastnn_client._export.config import check_format, parameters_of, read_config, write_config
+from fastnn_client._export.config import (
+    ModelConfig,
+    check_format,
+    parameters_of,
+    read_config,
+    write_config,
+)
 from fastnn_client._export.origin import find_origin
 from fastnn_client._values.config_keys import CHECKPOINT_PARAMETER, TASK_PARAMETER
 from fastnn_client._values.errors import InputError
@@ -116,6 +122,18 @@ def lay_out(view: Path, repository: Path, models: Sequence[Model], allow_image_u
                 find_origin(origin[CHECKPOINT_PARAMETER]), task=origin[TASK_PARAMETER]
             )
             (shown / "1").symlink_to(exported / "1")
+
+
+def link_model(folder: Path, link: Path, config: ModelConfig | None = None) -> None:
+    """Make `link` show the model in `folder`, with another config if one is given."""
+    if config is None:
+        link.symlink_to(folder)
+        return
+    link.mkdir()
+    for entry in folder.iterdir():
+        if entry.name != "config.pbtxt":
+            (link / entry.name).symlink_to(entry)
+    write_config(link, config)
 
 
 def _imports_of(file: Path) -> set[str]:

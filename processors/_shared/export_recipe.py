@@ -31,6 +31,8 @@ class ExportRecipe:
     Attributes:
         auto_class: The transformers class that loads it. Empty where the task exports nothing.
         heads: Parts of class names by which a checkpoint is known to be for this task.
+        unused_heads: Endings of other class names that can serve, if the user asks, without
+            their head.
         outputs: The outputs to keep.
         max_batch_size: The most rows in one forward pass, unless the user says.
         unused_weights: The prefixes of weights that the checkpoint may lack.
@@ -39,13 +41,14 @@ class ExportRecipe:
 
     auto_class: str = ""
     heads: tuple[str, ...] = ()
+    unused_heads: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ("logits",)
     max_batch_size: int = 32
     unused_weights: tuple[str, ...] = ()
     dummy_inputs: Callable[[Any, str | None], DummyInputs] = dummy_tokens
 
     def suits(self, facts: CheckpointFacts) -> bool:
-        """Whether the checkpoint is for this task. The first such task in the table wins."""
+        """Whether the checkpoint is for this task. It may be for others too."""
         return any(head in facts.architecture for head in self.heads)
 
     def bundled_model(self, facts: CheckpointFacts) -> str | None:

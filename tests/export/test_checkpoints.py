@@ -176,8 +176,8 @@ def test_the_cache_notices_a_new_commit_on_the_hub(tmp_path, monkeypatch):
 
 def test_a_head_that_was_never_trained_is_refused(tmp_path):
     hf.BertForMaskedLM(hf.BertConfig(**TEXT)).save_pretrained(tmp_path)
-    with pytest.raises(InputError, match="BertForMaskedLM, is not clear: give --task"):
-        find_origin(tmp_path).task()
+    with pytest.raises(InputError, match="is a BertForMaskedLM, which is not supported"):
+        load_model(tmp_path)
     with pytest.raises(InputError, match="not trained for question-answering.*qa_outputs"):
         load_model(tmp_path, "question-answering")
     (tmp_path / "modules.json").write_text("[]")
@@ -208,10 +208,10 @@ def test_remote_code_runs_only_when_trusted(tmp_path):
 
 def test_what_is_no_checkpoint_is_named(tmp_path):
     with pytest.raises(InputError, match="has no config.json"):
-        find_origin(tmp_path).task()
+        find_origin(tmp_path)
     (tmp_path / "config.json").write_text("{")
     with pytest.raises(InputError, match="is not JSON"):
-        find_origin(tmp_path).task()
+        find_origin(tmp_path)
     with pytest.raises(InputError, match="is a file"):
         find_origin(tmp_path / "config.json")
     with (
