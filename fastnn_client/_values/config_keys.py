@@ -3,3 +3,4 @@
 TASK_PARAMETER = "fastnn_task"
 CHECKPOINT_PARAMETER = "fastnn_checkpoint"
 FORMAT_PARAMETER = "fastnn_format"
+VERSION_PARAMETER_PREFIX = "fastnn_version_"  # and the number: see VersionRecord

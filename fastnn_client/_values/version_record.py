@@ -1,0 +1,102 @@
+"""What one version of an exported model records about its checkpoint.
+
+All versions share one config, so each has a parameter of its own there, which holds JSON.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Protocol
+
+from fastnn_client._values.config_keys import (
+    CHECKPOINT_PARAMETER,
+    FORMAT_PARAMETER,
+    TASK_PARAMETER,
+    VERSION_PARAMETER_PREFIX,
+)
+from fastnn_client._values.errors import InputError
+from fastnn_client._values.spec import ModelSpec
+
+FORMAT_VERSION = 2
+RECORD_FILE = "fastnn.json"  # in the version's folder
+CHECKPOINT_FOLDER = "checkpoint"  # beside it: the checkpoint without its weights
+
+_SETTINGS_FILE = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*\.json")
+
+
+@dataclass(frozen=True)
+class VersionRecord:
+    """Everything is optional: most models record nothing.
+
+    Attributes:
+        format: The format in which the version was exported.
+        task: What it is for.
+        checkpoint: The Hub id or the folder that it was exported from.
+        revision: The commit of a Hub id.
+        architecture: Its transformers class.
+        tokenizer: Its tokenizer's fingerprint.
+        settings: The checkpoint's small JSON files by name: labels, image settings, pooling.
+        folder: Where the version's folder lay when the config was written.
+    """
+
+    format: int | None = None
+    task: str | None = None
+    checkpoint: str | None = None
+    revision: str | None = None
+    architecture: str | None = None
+    tokenizer: str | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    folder: str | None = None
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        """The checkpoint's `config.json`, or nothing."""
+        config: Mapping[str, Any] = self.settings.get("config.json", {})
+        return config
+
+    def to_json(self) -> str:
+        values = {name: value for name, value in vars(self).items() if value}
+        return json.dumps(values, separators=(",", ":"))
+
+    @classmethod
+    def from_json(cls, text: str | bytes, where: str) -> "VersionRecord":
+        try:
+            given = json.loads(text)
+            values = {one.name: given[one.name] for one in fields(cls) if one.name in given.keys()}  # noqa: SIM118 - a list must fail
+            kinds = {"format": int, "settings": dict}
+            for name, value in values.items():
+                if not isinstance(value, kinds.get(name, str)):
+                    raise ValueError(f"its {name} is a {type(value).__name__}")
+            record = cls(**values)
+            # The names come from a server, and files are written under them.
+            if not all(map(_SETTINGS_FILE.fullmatch, record.settings)):
+                raise ValueError("its settings are not named as a checkpoint's JSON files")
+            if not isinstance(record.config, dict):
+                raise ValueError("its config.json is no object")
+        except (ValueError, AttributeError, RecursionError) as error:
+            raise InputError(f"{where} is damaged ({error}): export the model again") from None
+        return record
+
+
+class Versioned(Protocol):
+    @property
+    def spec(self) -> ModelSpec: ...
+
+
+def served_record(client: Versioned) -> VersionRecord:
+    """The record of the client's `model_version`, else of the version that the server picks."""
+    version = getattr(client, "model_version", "") or "".join(client.spec.versions[-1:])
+    return read_record(client.spec.parameters, version)
+
+
+def read_record(parameters: Mapping[str, str], version: str | int) -> VersionRecord:
+    """A version's own record, or else what the config says of the model as a whole."""
+    if text := parameters.get(key := f"{VERSION_PARAMETER_PREFIX}{version}"):
+        return VersionRecord.from_json(text, f"the parameter {key} of the model's config")
+    number = parameters.get(FORMAT_PARAMETER, "")
+    return VersionRecord(
+        format=int(number) if number.isdecimal() else None,
+        task=parameters.get(TASK_PARAMETER),
+        checkpoint=parameters.get(CHECKPOINT_PARAMETER),
+    )
