@@ -10,6 +10,7 @@ def read_spec(name: str, metadata: dict[str, Any], config: dict[str, Any] | None
     """`config` is `None` where the server restricts it."""
     shown = config or {}
     try:
+        batching = shown.get("sequence_batching")
         groups = shown.get("instance_group", ())
         return ModelSpec(
             name=name,
@@ -19,7 +20,8 @@ def read_spec(name: str, metadata: dict[str, Any], config: dict[str, Any] | None
             outputs=_tensors(metadata["outputs"], shown.get("output", ())),
             max_batch_size=None if config is None else int(shown.get("max_batch_size", 0)),
             decoupled=bool(shown.get("model_transaction_policy", {}).get("decoupled")),
-            stateful="sequence_batching" in shown,
+            # An iterative sequence is one request, for which the server makes the id.
+            stateful=batching is not None and not batching.get("iterative_sequence"),
             instances=sum(int(g.get("count", 1)) * (len(g.get("gpus", ())) or 1) for g in groups)
             or 1,
             _parameters=tuple(
@@ -27,7 +29,7 @@ def read_spec(name: str, metadata: dict[str, Any], config: dict[str, Any] | None
                     (k, v.get("string_value", "")) for k, v in shown.get("parameters", {}).items()
                 )
             ),
-            _sequence_id_type=_sequence_id_type(shown.get("sequence_batching", {})),
+            _sequence_id_type=_sequence_id_type(batching or {}),
         )
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise ProtocolError(f"the description of model {name!r} is malformed: {error!r}") from None

@@ -59,10 +59,12 @@ _outlines: dict[int, _Outline] = {}
 def encode_request(request: Request) -> list[Buffer]:
     """The message's parts."""
     shapes = tuple([(t.name, t.datatype, t.array.shape) for t in request.inputs])
-    if request.parameters or request.placed_inputs or request.placed_outputs:
+    if request.call.parameters or request.placed_inputs or request.placed_outputs:
         header = _full_header(request, shapes)
     else:
-        header = _plain_header(request.spec.name, request.version, shapes, request.outputs)
+        header = _plain_header(
+            request.spec.name, request.call.version, shapes, request.call.outputs
+        )
     parts: list[Buffer] = [header]
     for tensor in request.inputs:
         if tensor.name not in request.placed_inputs:
@@ -130,11 +132,11 @@ def _plain_header(
 
 
 def _full_header(request: Request, shapes: tuple[Any, ...]) -> bytes:
-    outputs = request.outputs
+    outputs = request.call.outputs
     if request.placed_outputs and not outputs:
         outputs = tuple(output.name for output in request.spec.outputs)
-    header = _header(request.spec.name, request.version, shapes, outputs)
-    _set_parameters(header, request.parameters)
+    header = _header(request.spec.name, request.call.version, shapes, outputs)
+    _set_parameters(header, request.call.parameters)
     for entries, placed in (
         (header.inputs, request.placed_inputs),
         (header.outputs, request.placed_outputs),

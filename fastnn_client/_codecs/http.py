@@ -46,7 +46,7 @@ def encode_request(request: Request) -> list[Buffer]:
         }
         if tensor.name in request.placed_inputs:
             entry["parameters"] = placement_parameters(request.placed_inputs[tensor.name])
-        elif not request.binary and (values := json_values(tensor)) is not None:
+        elif not request.call.binary and (values := json_values(tensor)) is not None:
             entry["data"] = values
         else:
             buffers.append(encode_tensor(tensor))
@@ -55,18 +55,18 @@ def encode_request(request: Request) -> list[Buffer]:
 
     header: dict[str, Any] = {
         "inputs": inputs,
-        "parameters": {**request.parameters, "binary_data_output": request.binary},
+        "parameters": {**request.call.parameters, "binary_data_output": request.call.binary},
     }
-    if request.outputs or request.placed_outputs or not request.binary:
+    if request.call.outputs or request.placed_outputs or not request.call.binary:
         header["outputs"] = [
             {
                 "name": output.name,
                 "parameters": placement_parameters(request.placed_outputs[output.name])
                 if output.name in request.placed_outputs
-                else {"binary_data": request.binary or output.datatype in HALF_FLOATS},
+                else {"binary_data": request.call.binary or output.datatype in HALF_FLOATS},
             }
             for output in request.spec.outputs
-            if not request.outputs or output.name in request.outputs
+            if not request.call.outputs or output.name in request.call.outputs
         ]
     return [write_json(header), *buffers]
 

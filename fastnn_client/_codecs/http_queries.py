@@ -4,7 +4,6 @@ from urllib.parse import quote
 
 from fastnn_client._codecs.documents import read_json, write_json
 from fastnn_client._codecs.http import model_path
-from fastnn_client._codecs.statuses import http_error
 from fastnn_client._values.errors import ProtocolError
 from fastnn_client._values.messages import Answer, Query
 
@@ -37,11 +36,14 @@ def encode_query(query: Query) -> tuple[str, str, bytes]:
     return verb, path, write_json(fields) if fields else b""
 
 
+def is_answer(query: Query, status: int) -> bool:
+    """Whether the status is an answer, and not an error."""
+    return status == 200 or (status == 400 and query.method in _FLAGS)
+
+
 def decode_answer(query: Query, status: int, body: bytes) -> Answer:
-    if query.method in _FLAGS and status in (200, 400):
+    if query.method in _FLAGS:
         return Answer({_FLAGS[query.method]: status == 200}, status == 200)
-    if status != 200:
-        raise http_error(status, body)
     native = read_json(body or b"{}")
     key = _LISTS.get(query.method)
     if key and isinstance(native, list) and all(isinstance(entry, dict) for entry in native):

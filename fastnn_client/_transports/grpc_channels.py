@@ -1,23 +1,32 @@
-"""A gRPC channel that blocks, and one that suspends. Both move bytes and raise `grpc.RpcError`."""
+"""A gRPC channel that blocks, and one that suspends. Both move bytes and raise `CallFailed`.
 
-import asyncio
+Both stand on grpcio's threaded API. `grpc.aio` cancels a call the moment that its task is
+cancelled or its loop ends, which Triton may not survive: see `grpc_calls`.
+"""
+
 import threading
+from collections.abc import Awaitable, Callable
+from functools import partial
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any
 
 import grpc
 
-from fastnn_client._codecs.tensors import Buffer
 from fastnn_client._rules.arguments import HeaderList
 from fastnn_client._transports.deadline import CONNECT_SECONDS, Deadline
+from fastnn_client._transports.grpc_calls import GRACE_SECONDS, Call, CallFailed
+from fastnn_client._transports.grpc_connections import Body, Connection, wait_for_calls
 from fastnn_client._transports.tls import pem_files
 from fastnn_client._values import limits
 from fastnn_client._values.endpoint import Endpoint
 from fastnn_client._values.errors import TransportError
 
-Body = list[Buffer]  # a message's parts
+Take = Callable[[Call, Deadline], Awaitable[bytes | None]]
 
 _LARGE_BYTES = 2**20
+_SHORT_TIMEOUT_SECONDS = 10 * GRACE_SECONDS
+_IDLE_SECONDS = 30.0  # load balancers forget a connection after a minute or more, in silence
+_CLOSED = "the channel is closed"
 _OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.max_send_message_length", limits.MESSAGE_BYTES),
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
@@ -37,180 +46,159 @@ _OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.min_reconnect_backoff_ms", int(CONNECT_SECONDS * 1000)),  # in fact the time to connect
+    # The reading thread then takes each message itself, with no hand-over from a second one.
+    ("SingleThreadedUnaryStream", 1),
 ]
 
 
-class Messages(Protocol):
-    async def read(self, deadline: Deadline) -> bytes | None: ...
+class Messages:
+    """The caller's hold on a call. Closing it, dropping it or a cancellation abandons the call."""
 
-    def close(self) -> None: ...
-
-
-class Channel(Protocol):
-    async def call(
-        self, path: str, body: Body, headers: HeaderList, deadline: Deadline
-    ) -> bytes: ...
-
-    def open(self, path: str, body: Body, headers: HeaderList, deadline: Deadline) -> Messages:
-        """Send one message and half-close, so that the call ends when the answers do."""
-
-    async def close(self) -> None: ...
-
-
-def _connect(library: Any, endpoint: Endpoint, options: list[tuple[str, int | str]]) -> Any:
-    target = f"dns:///{endpoint.address}"
-    if endpoint.tls is None:
-        return library.insecure_channel(target, options)
-    if endpoint.tls.server_name:
-        options = [*options, ("grpc.ssl_target_name_override", endpoint.tls.server_name)]
-    credentials = grpc.ssl_channel_credentials(*pem_files(endpoint.tls))
-    return library.secure_channel(target, credentials, options)
-
-
-class BlockingChannel:
-    def __init__(self, endpoint: Endpoint) -> None:
-        # The reader's own thread then takes each message, with no hand-over from a second one.
-        self._channel = _connect(grpc, endpoint, [*_OPTIONS, ("SingleThreadedUnaryStream", 1)])
-        self._methods: dict[str, Any] = {}
-
-    async def call(self, path: str, body: Body, headers: HeaderList, deadline: Deadline) -> bytes:
-        cancellation, seconds = deadline.cancellation, deadline.remaining()
-        try:
-            if path not in self._methods:
-                self._methods[path] = self._channel.unary_unary(path)
-            if cancellation is None and sum(map(len, body)) < _LARGE_BYTES:
-                answer: bytes = self._methods[path](b"".join(body), seconds, headers or None)
-                return answer
-            # On the wire a stream of one message is the same call. It can be cancelled, and it
-            # frees the request's memory in time for the reply to reuse it.
-            call = self._channel.unary_stream(path)(b"".join(body), seconds, headers or None)
-        except ValueError as error:
-            raise TransportError(str(error)) from None  # closed meanwhile
-        if cancellation:
-            cancellation.watch(call.cancel)
-        try:
-            return b"".join(call)
-        finally:
-            if cancellation:
-                cancellation.unwatch(call.cancel)
-            call.cancel()
-
-    def open(self, path: str, body: Body, headers: HeaderList, deadline: Deadline) -> Messages:
-        try:
-            call = self._channel.unary_stream(path)(b"".join(body), None, headers or None)
-        except ValueError as error:
-            raise TransportError(str(error)) from None
-        return _BlockingMessages(call, deadline)
-
-    async def close(self) -> None:
-        self._channel.close()
-
-
-class _BlockingMessages:
-    """gRPC has no timeout for one read, so a thread cancels a call that stays silent."""
-
-    def __init__(self, call: Any, deadline: Deadline) -> None:
-        self._call = call
+    def __init__(self, connection: Connection, call: Call, take: Take, deadline: Deadline) -> None:
+        self._abandon = partial(connection.abandon, call)
         self._cancellation = deadline.cancellation
-        self._read_ends: float | None = None
-        self._timed_out = False
-        self._closed = threading.Event()
+        self.read = partial(take, call)
         if self._cancellation:
-            self._cancellation.watch(call.cancel)
-        nap = min(deadline.seconds, 0.5)
-        threading.Thread(target=self._guard, args=(nap,), name="fastnn-stream", daemon=True).start()
+            self._cancellation.watch(self._abandon)
 
-    async def read(self, deadline: Deadline) -> bytes | None:
-        self._read_ends = deadline.ends
+    def close(self, grace: float = GRACE_SECONDS) -> None:
+        self._abandon(grace)
+        if self._cancellation:
+            self._cancellation.unwatch(self._abandon)
+
+    async def only(self, deadline: Deadline) -> bytes:
         try:
-            return next(self._call, None)
-        except grpc.RpcError:
-            if self._timed_out:
-                raise deadline.missed() from None
-            raise
+            return await self.read(deadline) or b""
         finally:
-            self._read_ends = None
+            self.close()
 
-    def close(self) -> None:
-        self._closed.set()
-        self._call.cancel()
-        if self._cancellation:
-            self._cancellation.unwatch(self._call.cancel)
-
-    def _guard(self, nap: float) -> None:
-        while True:
-            ends = self._read_ends
-            left = nap if ends is None else ends - monotonic()
-            if left <= 0:
-                self._timed_out = True
-                self._call.cancel()
-                return
-            if self._closed.wait(min(left, nap)):
-                return
+    def __del__(self) -> None:
+        self._abandon()
 
 
-class AsyncChannel:
+class Channel:
+    """Connects when it is needed, and again after a connection was given up."""
+
+    _take: Take
+
     def __init__(self, endpoint: Endpoint) -> None:
-        self._channel = _connect(grpc.aio, endpoint, _OPTIONS)
+        self._connections: dict[str, Connection] = {}
+        self.keeps_idle_connection = False
+        self.service = f"{endpoint.base_path}/inference.GRPCInferenceService/"
+        self._connect = _connector(endpoint)
+        self._replacing = threading.Lock()
         self._closed = False
 
     async def call(self, path: str, body: Body, headers: HeaderList, deadline: Deadline) -> bytes:
-        self._check_open()
-        method = self._channel.unary_unary(path)
-        try:
-            answer: bytes = await method(
-                b"".join(body), timeout=deadline.remaining(), metadata=headers
-            )
-        except asyncio.CancelledError:
-            self._check_open()  # closing the channel cancels its calls, not the caller's task
-            raise
-        return answer
+        raise NotImplementedError
 
     def open(self, path: str, body: Body, headers: HeaderList, deadline: Deadline) -> Messages:
-        self._check_open()
-        return _AsyncMessages(
-            self._channel.unary_stream(path)(b"".join(body), metadata=headers), deadline
-        )
+        """Send one message and half-close, so that the call ends when the answers do."""
+        connection = self._connection()
+        call = connection.start_reading(path, body, headers)
+        return Messages(connection, call, type(self)._take, deadline)
 
     async def close(self) -> None:
+        self._close_connections()
+
+    def _close_connections(self) -> None:
         self._closed = True
-        await self._channel.close()
+        for connection in list(self._connections.values()):
+            connection.close(_CLOSED)
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise TransportError("the channel is closed")
+    __del__ = _close_connections
 
-
-class _AsyncMessages:
-    def __init__(self, call: Any, deadline: Deadline) -> None:
-        self._call = call
-        self._loop = asyncio.get_running_loop()
-        self._cancellation = deadline.cancellation
-        self._timed_out = self._closed = False
-        if self._cancellation:
-            self._cancellation.watch(self.close)
-
-    async def read(self, deadline: Deadline) -> bytes | None:
-        timer = self._loop.call_later(deadline.remaining(), self._time_out)
+    def _start_unary(
+        self, path: str, body: Body, headers: HeaderList, deadline: Deadline
+    ) -> Messages:
+        connection = self._connection()
         try:
-            message = await self._call.read()
-        except asyncio.CancelledError:
-            if self._timed_out:
-                raise deadline.missed() from None
-            if self._closed:
-                raise TransportError("the stream was closed") from None
+            call = connection.start_unary(path, body, headers)
+        except TransportError:
             raise
-        finally:
-            timer.cancel()
-        return None if message is grpc.aio.EOF else message
+        except BaseException:
+            _drop_interrupted(connection)
+            raise
+        return Messages(connection, call, type(self)._take, deadline)
 
-    def close(self) -> None:
-        if not self._closed and not self._loop.is_closed():
-            self._closed = True
-            self._loop.call_soon_threadsafe(self._call.cancel)
-        if self._cancellation:
-            self._cancellation.unwatch(self.close)
+    def _connection(self, user: str = "any thread") -> Connection:
+        connection = self._connections.get(user)
+        if connection is None or connection.ending or self._is_stale(connection):
+            with self._replacing:
+                if self._connections.get(user) is connection and not self._closed:
+                    self._connections[user] = self._replace(connection)
+            if self._closed:
+                self._close_connections()
+                raise TransportError(_CLOSED)
+            connection = self._connections[user]
+        return connection
 
-    def _time_out(self) -> None:
-        self._timed_out = True
-        self._call.cancel()
+    def _is_stale(self, connection: Connection) -> bool:
+        is_old = monotonic() - connection.used_at > _IDLE_SECONDS
+        return is_old and not connection.calls and not self.keeps_idle_connection
+
+    def _replace(self, old: Connection | None) -> Connection:
+        if old:
+            old.close("it was idle for too long")
+        return Connection(self._connect, self.service + "ServerLive", old)
+
+
+class BlockingChannel(Channel):
+    """Ctrl-C inside grpcio can leave a channel's lock held for good.
+
+    So the main thread, which alone gets signals, enters grpcio only on a connection of its own.
+    """
+
+    _take = Call.take_blocking
+
+    async def call(self, path: str, body: Body, headers: HeaderList, deadline: Deadline) -> bytes:
+        seconds = deadline.remaining()
+        on_main = threading.current_thread() is threading.main_thread()
+        is_small = sum(map(len, body)) < _LARGE_BYTES
+        is_fixed = deadline.cancellation is None and not deadline.movable
+        if is_small and is_fixed and seconds > _SHORT_TIMEOUT_SECONDS:
+            connection = self._connection("main thread") if on_main else self._connection()
+            try:
+                return connection.call_here(path, body, headers, seconds)
+            except (CallFailed, TransportError):
+                raise
+            except BaseException:
+                _drop_interrupted(connection)
+                raise
+        # On the wire a stream of one message is the same call. It frees a large request's memory
+        # in time for the reply to reuse it.
+        start = self._start_unary if is_small and not on_main else self._open_unary
+        return await start(path, body, headers, deadline).only(deadline)
+
+    async def close(self) -> None:
+        await super().close()
+        wait_for_calls(list(self._connections.values()))  # a worker process ends with no atexit
+
+    def _open_unary(
+        self, path: str, body: Body, headers: HeaderList, deadline: Deadline
+    ) -> Messages:
+        connection = self._connection()
+        call = connection.start_reading(path, body, headers, unary=True)
+        return Messages(connection, call, Call.take_blocking, deadline)
+
+
+class AsyncChannel(Channel):
+    _take = Call.take_suspending
+
+    async def call(self, path: str, body: Body, headers: HeaderList, deadline: Deadline) -> bytes:
+        deadline.remaining()
+        return await self._start_unary(path, body, headers, deadline).only(deadline)
+
+
+def _drop_interrupted(connection: Connection) -> None:
+    connection.close("an interrupt left it unusable", may_be_locked=True)
+
+
+def _connector(endpoint: Endpoint) -> Callable[[], Any]:
+    target, options = f"dns:///{endpoint.address}", _OPTIONS
+    if endpoint.tls is None:
+        return partial(grpc.insecure_channel, target, options)
+    if endpoint.tls.server_name:
+        options = [*options, ("grpc.ssl_target_name_override", endpoint.tls.server_name)]
+    credentials = grpc.ssl_channel_credentials(*pem_files(endpoint.tls))
+    return partial(grpc.secure_channel, target, credentials, options)

@@ -43,7 +43,7 @@ class HttpTransport:
 
     async def infer(self, request: Request, deadline: Deadline) -> Reply:
         body = http.encode_request(request)
-        path = http.model_path(request.spec.name, request.version) + "/infer"
+        path = http.model_path(request.spec.name, request.call.version) + "/infer"
         lines = f"Inference-Header-Content-Length: {len(body[0])}\r\n"
         with await self._send("POST", path, lines, body, deadline) as response:
             await response.read_head(deadline)
@@ -52,7 +52,7 @@ class HttpTransport:
 
     async def stream(self, request: Request, deadline: Deadline) -> "_Events":
         body = events.encode_request(request)
-        path = http.model_path(request.spec.name, request.version) + "/generate_stream"
+        path = http.model_path(request.spec.name, request.call.version) + "/generate_stream"
         exchange = await self._send("POST", path, "", [body], deadline)
         return _Events(exchange, events.EventDecoder(request))
 
@@ -61,6 +61,8 @@ class HttpTransport:
         with await self._send(verb, path, "", [body], deadline) as response:
             await response.read_head(deadline)
             answer = await response.read_rest(limits.DOCUMENT_BYTES, deadline)
+            if not http_queries.is_answer(query, response.status):
+                raise _error_of(response, answer)
             return http_queries.decode_answer(query, response.status, answer)
 
     async def close(self) -> None:
@@ -155,7 +157,7 @@ class _Exchange:
         response.release()
         if self._cancellation:
             self._cancellation.unwatch(response.socket.abort)
-            response.reusable &= not self._cancellation.event.is_set()
+            response.reusable &= not self._cancellation.cancelled
         self._transport.give_back(response.socket, response.reusable)
         if isinstance(error, FastNNError):
             error.args = (without_secrets(str(error), self._headers),)
@@ -205,12 +207,16 @@ class _Events:
             raise ProtocolError(response.fault("the reply is no stream of events"))
         if response.status != 200:
             body = await response.read_rest(limits.DOCUMENT_BYTES, deadline)
-            raise http_error(response.status, next(iter(self._decoder.feed(body)), body))
+            raise _error_of(response, next(iter(self._decoder.feed(body)), body))
 
 
 async def _raise_for_status(response: Response, deadline: Deadline) -> None:
     if response.status != 200:
-        raise http_error(response.status, await response.read_rest(limits.DOCUMENT_BYTES, deadline))
+        raise _error_of(response, await response.read_rest(limits.DOCUMENT_BYTES, deadline))
+
+
+def _error_of(response: Response, body: bytes) -> FastNNError:
+    return http_error(response.status, body, response.headers.get(b"retry-after"))
 
 
 async def _read_reply(response: Response, request: Request, deadline: Deadline) -> Reply:
@@ -236,4 +242,4 @@ async def _read_reply(response: Response, request: Request, deadline: Deadline) 
         else:
             outputs.append(tensor_from_json(layout, [] if data is None else data))
     await response.expect_end(deadline)
-    return Reply(model, version, tuple(outputs), parameters, request.binary)
+    return Reply(model, version, tuple(outputs), parameters, request.call.binary)

@@ -79,7 +79,9 @@ class SharedMemoryTransport:
     ) -> Reply:
         inputs = {tensor.name: size for tensor in request.inputs if (size := wire_size(tensor))}
         needed = sum(map(_aligned, (*inputs.values(), *outputs.values())))
-        region = await self._lease(needed, deadline) if self._usable and request.binary else None
+        region = (
+            await self._lease(needed, deadline) if self._usable and request.call.binary else None
+        )
         if region is None:
             return await self._inner.infer(request, deadline)
 
@@ -105,7 +107,7 @@ class SharedMemoryTransport:
         """The room for each output. One of unknown size takes the socket until it has been seen."""
         sizes = {}
         for output in request.spec.outputs:
-            if request.outputs and output.name not in request.outputs:
+            if request.call.outputs and output.name not in request.call.outputs:
                 continue
             shape = output.shape
             if request.spec.max_batch_size and request.inputs and not output.is_shape_tensor:

@@ -1,6 +1,7 @@
 import pytest
 from client.driving import background_loop, connect, connectors  # noqa: F401
 from client.zoo import write_zoo
+from server_watch import watched
 
 from fastnn_client import LocalTriton
 
@@ -9,7 +10,7 @@ from fastnn_client import LocalTriton
 def zoo(tmp_path_factory):
     repository = tmp_path_factory.mktemp("zoo")
     write_zoo(repository)
-    with LocalTriton(repository, server_args=["--disable-auto-complete-config"]) as server:
+    with watched(LocalTriton(repository, server_args=["--disable-auto-complete-config"])) as server:
         yield server
 
 

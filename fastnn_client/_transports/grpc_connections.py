@@ -1,0 +1,290 @@
+"""A grpcio channel with its open calls, and the thread that cancels and closes for all of them."""
+
+import atexit
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Collection
+from functools import partial
+from queue import Empty, SimpleQueue
+from time import monotonic, sleep
+from typing import Any
+
+import grpc
+
+from fastnn_client._codecs.tensors import Buffer
+from fastnn_client._rules.arguments import HeaderList
+from fastnn_client._transports.grpc_calls import GRACE_SECONDS, Call, CallFailed
+from fastnn_client._values.errors import TransportError
+
+Body = list[Buffer]  # a message's parts
+
+_TICK_SECONDS = 0.25
+_LINGER_SECONDS = 0.05
+_EXIT_SECONDS = 1.0
+
+_SILENT_SECONDS = 1.0  # before a connection that owes an answer is probed
+_SECONDS_BETWEEN_PROBES = 5.0
+_PROBE_SECONDS = 2.0
+_SECONDS_TO_CONFIRM = 0.5
+_SLOWEST_BYTES_PER_SECOND = 100_000  # a probe waits behind the requests that are being sent
+_FEWEST_STREAMS = 100  # with more calls than this, a proxy may be making the probe wait its turn
+
+
+class Connection:
+    def __init__(
+        self, connect: Callable[[], Any], probe_path: str, replaced: "Connection | None"
+    ) -> None:
+        self.calls: set[Call] = set()
+        self.used_at = monotonic()
+        self.ending = ""  # why it takes no more calls
+        self._connect, self._probe_path = connect, probe_path
+        self._probe_seconds: float = replaced._probe_seconds if replaced else _PROBE_SECONDS
+        self._channel = connect()
+        self._methods: dict[str, Any] = {}
+        self._headers: HeaderList = ()
+        self._probe_at: float | None = None
+        self._probing = False
+        self._close_at: float | None = None
+        self._next_call: SimpleQueue[None] | None = None
+        self._monitor = _monitor
+        self._monitor.watch(self)
+
+    def call_here(self, path: str, body: Body, headers: HeaderList, seconds: float) -> bytes:
+        """The cheapest unary call: on this thread, and ended early only by `close`."""
+        call = self._begin(0, headers)
+        try:
+            # A deadline is a cancel too, so it gets the same grace.
+            answer: bytes = self._unary(path)(b"".join(body), seconds + GRACE_SECONDS, headers)
+        except (grpc.RpcError, ValueError) as error:
+            raise self._failure(error) from None
+        finally:
+            self.calls.discard(call)
+        self._succeeded()
+        return answer
+
+    def start_unary(self, path: str, body: Body, headers: HeaderList) -> Call:
+        """A call that grpcio's own thread completes."""
+        message = b"".join(body)
+        call = self._begin(len(message), headers)
+        try:
+            call.rpc = rpc = self._unary(path).future(message, None, headers)
+        except (ValueError, RuntimeError) as error:  # closed meanwhile, or no thread to be had
+            self._finish(call, self._failure(error))
+        else:
+            rpc.add_done_callback(partial(self._complete_unary, call, threading.get_ident()))
+            if next_call := self._next_call:
+                next_call.put(None)
+        return call
+
+    def start_reading(
+        self, path: str, body: Body, headers: HeaderList, unary: bool = False
+    ) -> Call:
+        """A call that a thread of its own sends and reads."""
+        call = self._begin(sum(map(len, body)), headers)
+        try:
+            _in_background(self._read, call, path, body, headers, unary)
+        except RuntimeError as error:
+            self._finish(call, self._failure(error))
+        return call
+
+    def abandon(self, call: Call, grace: float = GRACE_SECONDS) -> None:
+        if call in self.calls and self._monitor is _monitor:
+            call.abandon(self.ending or "the request was cancelled", grace)
+            self._monitor.wake()
+
+    def close(self, reason: str, *, may_be_locked: bool = False) -> None:
+        """Fail the open calls now, and close the channel once they have had their grace."""
+        if self.ending or self._monitor is not _monitor:  # the latter in a forked child
+            return
+        self.ending = reason
+        if not self.calls and not may_be_locked:
+            self._monitor.connections.discard(self)
+            self._channel.close()
+            return
+        for call in self.calls.copy():
+            call.abandon(reason, GRACE_SECONDS)
+        self._close_at = max([monotonic() + GRACE_SECONDS, *self._cancel_times()])
+        self._monitor.wake()
+
+    def tend(self, now: float) -> float:
+        """Do what is due, on the monitor's thread. Returns when more is due."""
+        if self.ending:
+            if self._close_at is not None and now >= self._close_at:
+                self._monitor.connections.discard(self)
+                _in_background(self._channel.close)  # which may never return: see `may_be_locked`
+            return self._close_at or now + _TICK_SECONDS
+        for call in self.calls.copy():
+            if call.cancel_at is not None and now >= call.cancel_at and (rpc := call.rpc):
+                self.calls.discard(call)
+                rpc.cancel()
+        if self._probe_at is not None and now >= self._probe_at and not self._probing:
+            self._probing = True
+            _in_background(self._probe)
+        return min(self._cancel_times(), default=now + _TICK_SECONDS)
+
+    def _cancel_times(self) -> list[float]:
+        return [call.cancel_at for call in self.calls.copy() if call.cancel_at is not None]
+
+    def _unary(self, path: str) -> Any:
+        if path not in self._methods:
+            self._methods[path] = self._channel.unary_unary(path)
+        return self._methods[path]
+
+    def _begin(self, size: int, headers: HeaderList) -> Call:
+        call = Call(size)
+        self.calls.add(call)
+        if self.ending:
+            self.calls.discard(call)
+            raise TransportError(self.ending)
+        self._headers, self.used_at = headers, monotonic()
+        self._probe_at = self._probe_at or self.used_at + _SILENT_SECONDS
+        return call
+
+    def _heard(self, rest: float = _SILENT_SECONDS) -> None:
+        self.used_at = monotonic()
+        self._probe_at = None
+        if self.calls:
+            self._probe_at = self.used_at + rest
+
+    def _succeeded(self) -> None:
+        self._probe_seconds = _PROBE_SECONDS
+        self._heard()
+
+    def _failure(self, error: Exception) -> Exception:
+        if self.ending or not isinstance(error, grpc.RpcError):
+            return TransportError(self.ending or str(error))
+        failure = CallFailed(error)
+        if failure.code not in ("CANCELLED", "DEADLINE_EXCEEDED"):
+            self._heard()
+        return failure
+
+    def _finish(self, call: Call, last: bytes | Exception | None) -> None:
+        self.calls.discard(call)
+        call.rpc = None
+        if not isinstance(last, Exception):
+            self._succeeded()
+        call.deliver(last)
+
+    def _complete_unary(self, call: Call, caller: int, rpc: Any) -> None:
+        self.calls.discard(call)
+        self._next_call = next_call = SimpleQueue()
+        self._finish(call, rpc.result() if rpc.code() is grpc.StatusCode.OK else self._failure(rpc))
+        # grpcio's thread ends with the last open call, and a new one costs as much as a request.
+        if not self.calls and threading.get_ident() != caller:
+            with contextlib.suppress(Empty):
+                next_call.get(timeout=_LINGER_SECONDS)
+
+    def _read(self, call: Call, path: str, body: Body, headers: HeaderList, unary: bool) -> None:
+        last: bytes | Exception | None = None
+        try:
+            call.rpc = rpc = self._channel.unary_stream(path)(b"".join(body), None, headers)
+            if unary:
+                last = b"".join(rpc)
+            for message in rpc:
+                call.size = 0
+                self._heard()
+                call.deliver_when_there_is_room(message)
+        except Exception as error:
+            self.calls.discard(call)
+            last = self._failure(error)
+            error.__traceback__ = None  # the error is the call itself, so that would be a cycle
+        self._finish(call, last)
+
+    def _probe(self) -> None:
+        """Drop a connection that stays silent while a new one is answered, as after a NAT's reset.
+
+        HTTP/2 pings cannot do this: Triton hangs up on more than one in five minutes.
+        """
+        due, calls = self._probe_at, self.calls.copy()
+        sending = sum(call.size for call in calls) / _SLOWEST_BYTES_PER_SECOND
+        try:
+            if len(calls) >= _FEWEST_STREAMS:
+                return
+            if not self._answers(self._channel, self._probe_seconds + sending):
+                with self._connect() as fresh:
+                    if not self._answers(fresh, _PROBE_SECONDS, grpc.StatusCode.UNAVAILABLE):
+                        return  # the server itself is frozen or away
+                if self._probe_at == due and not self._answers(self._channel, _SECONDS_TO_CONFIRM):
+                    self._probe_seconds *= 2  # until a call succeeds, in case it was only slow
+                    self.close("it fell silent, though the server answers on a new one")
+            self._heard(_SECONDS_BETWEEN_PROBES)
+        except ValueError:
+            pass  # closed meanwhile
+        finally:
+            self._probing = False
+
+    def _answers(self, channel: Any, seconds: float, *unanswered: Any) -> bool:
+        try:
+            channel.unary_unary(self._probe_path)(b"", seconds, self._headers)
+        except grpc.RpcError as error:
+            return error.code() not in (grpc.StatusCode.DEADLINE_EXCEEDED, *unanswered)
+        return True
+
+
+class _Monitor:
+    """One thread for all the connections of a process."""
+
+    def __init__(self) -> None:
+        self.connections: set[Connection] = set()
+        self._wakes: SimpleQueue[None] = SimpleQueue()
+        self._started = False
+
+    def watch(self, connection: Connection) -> None:
+        self.connections.add(connection)
+        if not self._started:
+            _in_background(self._run)
+            self._started = True
+        self.wake()
+
+    def wake(self) -> None:
+        self._wakes.put(None)
+
+    def _run(self) -> None:
+        while True:
+            seconds = self._tend()
+            with contextlib.suppress(Empty):
+                self._wakes.get(timeout=seconds)
+                while True:
+                    self._wakes.get_nowait()
+
+    def _tend(self) -> float | None:
+        now = monotonic()
+        due = now + _TICK_SECONDS
+        for connection in self.connections.copy():
+            with contextlib.suppress(RuntimeError):  # no thread starts while Python exits
+                due = min(due, connection.tend(now))
+        return max(due - now, 0.005) if self.connections else None
+
+
+def _in_background(work: Callable[..., object], *arguments: object) -> None:
+    threading.Thread(target=work, args=arguments, name="fastnn-grpc", daemon=True).start()
+
+
+def _let_calls_end() -> None:
+    """The end of the process cancels every call, so they get their grace first."""
+    connections = _monitor.connections.copy()
+    for connection in connections:
+        for call in connection.calls.copy():
+            connection.abandon(call)
+    wait_for_calls(connections)
+
+
+def wait_for_calls(connections: Collection[Connection]) -> None:
+    """Wait until their abandoned calls have ended, or have been cancelled."""
+    ends = monotonic() + _EXIT_SECONDS
+    while monotonic() < ends and any(c.calls and c in _monitor.connections for c in connections):
+        sleep(0.005)
+
+
+def _start_afresh() -> None:
+    global _monitor  # noqa: PLW0603
+    _inherited.append(_monitor)
+    _monitor = _Monitor()
+
+
+_monitor = _Monitor()
+_inherited: list[_Monitor] = []  # a forked child must not even free its parent's channels
+atexit.register(_let_calls_end)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh)
