@@ -1,1 +1,1 @@
-"""An evaluation's report: as a table, as JSON and as a page."""
+"""The reports of evaluations and load tests: as tables, JSON, Markdown and pages."""

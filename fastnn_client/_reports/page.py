@@ -1,10 +1,9 @@
-"""A report as one HTML page. The template escapes every value."""
+"""A report as one HTML page. The templates escape every value."""
 
-from importlib.resources import files
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from fastnn_client._reports import table
+from fastnn_client._reports import wording
 
 if TYPE_CHECKING:
     from fastnn_client._reports.report import ConfusionMatrix, Latency, Report
@@ -14,20 +13,26 @@ _LISTED_CONFUSIONS = 15
 _AXIS_LABELS = 5
 
 
-def render_page(report: "Report") -> str:
-    from jinja2 import Environment, StrictUndefined
+def render_template(name: str, **values: Any) -> str:
+    from jinja2 import Environment, PackageLoader, StrictUndefined
 
     environment = Environment(
-        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=PackageLoader("fastnn_client._reports", "templates"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-    environment.filters |= {"score": table.show_score, "duration": table.show_duration}
-    template = files("fastnn_client._reports").joinpath("page.html").read_text("utf-8")
+    environment.filters |= {"score": wording.show_score, "duration": wording.show_duration}
+    return environment.get_template(name).render(values, wording=wording)
+
+
+def render_page(report: "Report") -> str:
     confusion = report.confusion
     fits = confusion is not None and len(confusion.labels) <= _MATRIX_LABELS
-    return environment.from_string(template).render(
+    return render_template(
+        "evaluation.html",
         report=report,
-        subtitle=table.model_facts(report),
-        facts=table.run_facts(report) + table.comparison_facts(report),
         bars=_bars(report.latency) if report.latency else [],
         matrix=confusion if fits else None,
         confusions=_commonest(confusion) if confusion and not fits else [],

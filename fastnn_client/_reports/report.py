@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fastnn_client._reports import storage
-from fastnn_client._reports.page import render_page
-from fastnn_client._reports.table import render_table
+from fastnn_client._reports import storage, wording
+from fastnn_client._reports.page import render_page, render_template
+from fastnn_client._reports.table import render_markdown, render_text
 from fastnn_client.metrics.base import ClassScores
 
 
@@ -228,7 +228,11 @@ class Report:
         return self.examples / self.seconds if self.seconds else 0.0
 
     def __str__(self) -> str:
-        return render_table(self)
+        return render_text(wording.heading(self), wording.summary(self))
+
+    def _repr_html_(self) -> str:
+        tables = wording.everything(self)
+        return render_template("notebook.html", heading=wording.heading(self), tables=tables)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON-ready data, with its `format_version`. NaN becomes `None`."""
@@ -238,10 +242,13 @@ class Report:
         """The report as one page that loads nothing else and runs no script."""
         return render_page(self)
 
+    def to_markdown(self) -> str:
+        """The report as Markdown tables, as for a pull request."""
+        return render_markdown(wording.heading(self) or "Evaluation", wording.everything(self))
+
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the page if `path` ends in `.html`, and otherwise JSON, whole or not at all."""
-        is_page = Path(path).suffix.lower() in (".html", ".htm")
-        storage.write_whole(Path(path), self.to_html() if is_page else storage.dump(self.to_dict()))
+        """Write the page to `.html`, Markdown to `.md`, and otherwise JSON, whole or not at all."""
+        storage.save(self, Path(path))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Report":

@@ -7,6 +7,7 @@ from typing import Any
 from fastnn_client._clients.blocking import FastNNClient
 from fastnn_client._values.errors import FastNNError
 
+_PATIENCE = 2.0  # seconds: a run must not wait long for figures that it can do without
 _COMPUTE = ("compute_input", "compute_infer", "compute_output")
 
 
@@ -33,7 +34,7 @@ class ServerStatistics:
     def __init__(self, client: FastNNClient) -> None:
         self._client = client
         try:
-            entries = client.server.statistics()
+            entries = client.server.statistics(timeout=_PATIENCE)
             self._entries = [(str(entry.get("version", "")), _counters(entry)) for entry in entries]
         except (FastNNError, AttributeError, TypeError, ValueError):  # closed, or not Triton's
             self._entries = []

@@ -1,4 +1,4 @@
-"""A report as versioned JSON."""
+"""Saving a report, and reading its versioned JSON."""
 
 import json
 import math
@@ -6,7 +6,7 @@ import uuid
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from types import UnionType
-from typing import Any, TypeVar, cast, get_args, get_origin
+from typing import Any, Protocol, TypeVar, cast, get_args, get_origin
 
 from fastnn_client._values.errors import InputError
 
@@ -14,6 +14,14 @@ from fastnn_client._values.errors import InputError
 FORMAT_VERSION = 1
 
 T = TypeVar("T")
+
+
+class _Savable(Protocol):
+    def to_dict(self) -> dict[str, Any]: ...
+
+    def to_html(self) -> str: ...
+
+    def to_markdown(self) -> str: ...
 
 
 def to_document(values: dict[str, Any]) -> dict[str, Any]:
@@ -35,6 +43,15 @@ def json_ready(value: Any) -> Any:
 
 def dump(document: dict[str, Any]) -> str:
     return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
+
+
+def save(report: _Savable, path: Path) -> None:
+    if path.suffix.lower() in (".html", ".htm"):
+        write_whole(path, report.to_html())
+    elif path.suffix.lower() in (".md", ".markdown"):
+        write_whole(path, report.to_markdown())
+    else:
+        write_whole(path, dump(report.to_dict()))
 
 
 def write_whole(path: Path, text: str) -> None:

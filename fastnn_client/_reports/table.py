@@ -1,67 +1,59 @@
-"""A report as a table for the terminal, and the wording that the page shares."""
+"""Tables of text, laid out for a terminal or as Markdown."""
 
-from typing import TYPE_CHECKING, Any
+import re
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from fastnn_client._reports.report import Report
+_WIDEST_RULE = 100
 
-_LISTED_VALUES = 10
-
-
-def render_table(report: "Report") -> str:
-    scores = [(name, show_score(value)) for name, value in report.metrics.items()]
-    sections = [scores, run_facts(report), comparison_facts(report)]
-    width = max(len(name) for section in sections for name, _ in section)
-    blocks = [[f"{name:<{width}}  {value}" for name, value in rows] for rows in sections if rows]
-    heading = [", ".join(filter(None, [report.model_name, *model_facts(report)]))]
-    rule = "-" * min(max(len(line) for block in (heading, *blocks) for line in block), 72)
-    lines = [line for block in (heading, *blocks) if any(block) for line in (rule, *block)]
-    # A name from a server must not be able to send codes to the terminal.
-    return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines[1:])
+# What a code host would turn into a link or a mention, however it is escaped.
+_LINK = r"(?:[\w.+-]{0,64}@|#(?=\d)|\b(?:[a-z]{2,8}://|www\.))[\w./:@#+-]+"
+_MARKUP = r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])"
+_NOT_PLAIN = re.compile(f"({_LINK})|{_MARKUP}", re.IGNORECASE)
 
 
-def show_score(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.2f}" if abs(value) > 1 or value == 0 else f"{value:#.4g}"
-    if isinstance(value, list | tuple):
-        more = ["..."] if len(value) > _LISTED_VALUES else []
-        return f"[{', '.join([*map(show_score, value[:_LISTED_VALUES]), *more])}]"
-    return str(value)
+class Table(NamedTuple):
+    """Rows of plain text. A table without rows is not shown."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    note: str = ""
 
 
-def show_duration(milliseconds: float) -> str:
-    if milliseconds >= 9995:
-        return f"{milliseconds / 1000:,.1f} s"
-    if milliseconds >= 999.5:
-        return f"{milliseconds / 1000:.2f} s"
-    return f"{milliseconds:.3g} ms"
+def render_text(heading: str, tables: Iterable[Table]) -> str:
+    shown = [table for table in tables if table.rows]
+    # Lists of names and values line up with each other.
+    names = max((len(row[0]) for t in shown if not t.header for row in t.rows), default=0)
+    blocks = [[heading]] if heading else []
+    for table in shown:
+        rows = [table.header, *table.rows] if table.header else table.rows
+        widths = [max(map(len, column)) for column in zip_longest(*rows, fillvalue="")]
+        widths[0] = widths[0] if table.header else names
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        blocks.append([*filter(None, [table.title]), *lines, *table.note.splitlines()])
+    rule = "-" * min(max((len(line) for b in blocks for line in b), default=0), _WIDEST_RULE)
+    lines = [line for block in blocks for line in (rule, *block)]
+    return "\n".join(map(_printable, lines[1:]))
 
 
-def model_facts(report: "Report") -> list[str]:
-    version = report.model_version and f"version {report.model_version}"
-    protocol = {"grpc": "gRPC", "http": "HTTP"}.get(report.protocol, report.protocol)
-    return [fact for fact in (version, report.task, protocol and f"over {protocol}") if fact]
+def render_markdown(heading: str, tables: Iterable[Table]) -> str:
+    blocks = [f"## {_escaped(heading)}"]
+    for table in (table for table in tables if table.rows):
+        header = table.header or [""] * len(table.rows[0])
+        lines = [f"| {' | '.join(map(_escaped, row))} |" for row in (header, *table.rows)]
+        lines.insert(1, "|" + "---|" * len(header))
+        title = table.title and f"### {_escaped(table.title)}"
+        blocks += [title, "\n".join(lines), *map(_escaped, table.note.splitlines())]
+    return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def run_facts(report: "Report") -> list[tuple[str, str]]:
-    facts = [("examples", f"{report.examples:,}")]
-    if report.truncated:
-        facts.append(("cut to fit the model", f"{report.truncated:,}"))
-    facts.append(("time", show_duration(report.seconds * 1000)))
-    facts.append(("examples a second", f"{report.throughput:,.1f}"))
-    if latency := report.latency:
-        points = {"p50": latency.p50_ms, "p90": latency.p90_ms, "p99": latency.p99_ms}
-        facts += [(f"latency {name}", show_duration(value)) for name, value in points.items()]
-    return facts
+def _escaped(text: str) -> str:
+    line = _printable(" ".join(text.split()))
+    return _NOT_PLAIN.sub(lambda odd: f"`{odd[1]}`" if odd[1] else f"&#{ord(odd[0])};", line)
 
 
-def comparison_facts(report: "Report") -> list[tuple[str, str]]:
-    if not (comparison := report.comparison):
-        return []
-    share = comparison.equal_predictions
-    # One example in a million that differs must not show as 100%.
-    share = share if share == 100 else min(share, 99.99)
-    return [
-        ("equal to the local model", f"{share:.2f}% of {comparison.examples:,} predictions"),
-        ("largest difference", f"{comparison.max_difference:.2g}"),
-    ]
+def _printable(line: str) -> str:
+    """A name from a server or a file must not be able to send codes to the terminal."""
+    return "".join(c if c.isprintable() or c in "\u200c\u200d" else "?" for c in line)

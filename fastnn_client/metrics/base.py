@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fastnn_client._values.errors import InputError
-from fastnn_client.metrics.intervals import Estimate, Floats, Scale
+from fastnn_client.metrics.intervals import Estimate, Floats, Scale, jackknife_bias
 
 Integers = NDArray[np.int64]
 
@@ -117,11 +117,17 @@ class SummedMetric(BuiltInMetric):
                     return {}
                 for name, value in values.items():
                     shifts[name][group] = without.get(name, math.nan) - value
+        examples, groups = self._examples, len(filled)
         return {
             name: Estimate(
-                value, self.scores[name].scale, self._examples, len(filled), shifts[name]
+                values[name],
+                self.scores[name].scale,
+                examples,
+                groups,
+                own,
+                jackknife_bias(own, groups),
             )
-            for name, value in values.items()
+            for name, own in shifts.items()
         }
 
     def _totals(self) -> Floats:
@@ -141,6 +147,11 @@ class SummedMetric(BuiltInMetric):
         places = groups[rows] * self._sums.shape[1] + columns
         np.add.at(self._sums.reshape(-1), places.ravel(), values)
         self._examples += examples
+
+
+def classes_are_too_rare(support: ArrayLike) -> bool:
+    """Whether a mean over classes with this many examples each is too biased for an interval."""
+    return bool(np.mean(np.less(support, 2)) > 1 / 4)
 
 
 def groups_of(first: int, examples: int, groups: int) -> Integers:

@@ -7,8 +7,14 @@ import numpy as np
 import torch
 
 from fastnn_client._values.errors import InputError
-from fastnn_client.metrics.base import ClassScores, Integers, Score, SummedMetric
-from fastnn_client.metrics.intervals import Floats
+from fastnn_client.metrics.base import (
+    ClassScores,
+    Integers,
+    Score,
+    SummedMetric,
+    classes_are_too_rare,
+)
+from fastnn_client.metrics.intervals import Estimate, Floats
 
 IGNORED = -100  # torch's and transformers' label for a position that does not count
 
@@ -48,6 +54,12 @@ class _CountsByClass(SummedMetric):
             "accuracy": 100 * totals[0] / totals[1],
             "f1": 200 * halves / max(np.count_nonzero(seen), 1),
         }
+
+    def estimates(self) -> dict[str, Estimate]:
+        estimates, counts = super().estimates(), self._totals()[2:].reshape(-1, 3)
+        if not counts.any() or classes_are_too_rare(counts[counts.any(1), 2]):
+            estimates.pop("f1", None)
+        return estimates
 
     def per_class(self) -> list[ClassScores]:
         counts, names = self._totals()[2:].reshape(-1, 3), dict(enumerate(self._labels))

@@ -24,6 +24,7 @@ class Estimate:
         examples: How many examples it comes from.
         groups: How many groups of examples were left out in turn.
         shifts: What leaving out each group adds to the score. An empty group adds 0.
+        bias: How far the score is expected to lie above that of endless examples.
     """
 
     value: float
@@ -31,6 +32,7 @@ class Estimate:
     examples: int
     groups: int
     shifts: Floats
+    bias: float = 0.0
 
     @property
     def usable(self) -> bool:
@@ -45,7 +47,7 @@ def interval(estimate: Estimate) -> Interval | None:
     error = math.sqrt(_variance(estimate.shifts, groups))
     quantile = _student(TAIL, groups - 1)
     if estimate.scale == "share":
-        share = min(max(value / 100, 0.0), 1.0)
+        share = min(max((value - estimate.bias) / 100, 0.0), 1.0)
         spread = share * (1 - share)
         # As many coin flips as would be this uncertain: for accuracy, the examples themselves.
         trials = spread / (error / 100) ** 2 if min(spread, error) > 1e-9 else estimate.examples
@@ -79,6 +81,10 @@ def paired_interval(ours: Estimate, theirs: Estimate, tail: float = TAIL) -> Int
     difference, reach = ours.value - theirs.value, _student(tail, groups - 1) * math.sqrt(variance)
     widest = {"share": 100.0, "correlation": 200.0, "positive": math.inf}[ours.scale]
     return max(difference - reach, -widest), min(difference + reach, widest)
+
+
+def jackknife_bias(shifts: Floats, groups: int) -> float:
+    return float(shifts.sum()) * (groups - 1) / max(groups, 1)
 
 
 def _variance(shifts: Floats, groups: int) -> float:

@@ -5,9 +5,11 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
+from markdown_it import MarkdownIt
 
 from fastnn_client import InputError, Report
-from fastnn_client._reports.report import ConfusionMatrix, Mistake
+from fastnn_client._reports.report import Against, Change, ConfusionMatrix, Mistake, Run, Timing
+from fastnn_client.metrics.base import ClassScores
 
 # Written by the first release. It is never regenerated: every later one must read it.
 FORMAT_1 = Path(__file__).with_name("report-format-1.json")
@@ -122,3 +124,76 @@ def test_a_matrix_that_does_not_fit_becomes_a_list(report):
     texts = Page(replace(report, confusion=confusion).to_html()).texts
     assert "Confusion matrix" not in texts
     assert texts[texts.index("Times") + 1 :][:3] == ["c3", "c4", "77"]
+
+
+def with_everything(report, text="WORD"):
+    change = Change(source="a.csv:7", input=text, expected=text, predicted=text, other=text)
+    return replace(
+        report,
+        model_name=text,
+        metrics={"accuracy": 91.5, "f1": 88.0, text: 1.5},
+        intervals={"accuracy": (86.8, 94.6)},
+        latency=replace(report.latency, rows=96),
+        against=Against(
+            name=text,
+            metrics={"accuracy": 90.5, "f1": 93.0},
+            differences={"accuracy": 1.0, "f1": -5.0},
+            intervals={"accuracy": (-2.8, 4.8), "f1": (-7.0, -3.0)},
+            worse=("f1",),
+            fixed=8,
+            broken=6,
+            broken_examples=(change,),
+        ),
+        per_class=(ClassScores(label=text, support=1200, scores={"f1": 71.25}),),
+        figures={"output_tokens": 12345.0},
+        timing=Timing(client=20.0, queue=5.0, model=75.0, batch_rows=32, concurrency=4),
+        run=Run(data=text, fingerprint="9f3a", options={"stride": None, "prompt": text}),
+    )
+
+
+def test_every_field_comes_back_from_json(report, tmp_path):
+    with_everything(report).save(tmp_path / "r.json")
+    assert Report.load(tmp_path / "r.json") == with_everything(report)
+    document = json.loads((tmp_path / "r.json").read_bytes())
+    assert document["intervals"] == {"accuracy": [86.8, 94.6]}
+    assert {"metrics", "differences", "intervals", "fixed", "broken"} <= document["against"].keys()
+
+
+def test_the_table_says_whether_a_difference_is_noise(report):
+    lines = {" ".join(line.split()) for line in str(with_everything(report)).splitlines()}
+    assert lines >= {
+        "accuracy 91.50 86.80 to 94.60",
+        "accuracy 91.50 90.50 +1.00 -2.80 to +4.80 within noise",
+        "f1 88.00 93.00 -5.00 -7.00 to -3.00 worse",
+        "8 examples fixed, 6 broken.",
+        "latency is from 3 requests of 32 rows",
+        "output tokens 12,345",
+        "time in the model 75%",
+        "batch size up to 32 rows",
+    }
+
+
+def rendered_markdown(report):
+    return MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(report.to_markdown())
+
+
+FORMS = pytest.mark.parametrize("form", [Report.to_html, Report._repr_html_, rendered_markdown])
+
+
+@FORMS
+def test_each_form_shows_the_comparison_the_classes_and_the_record(report, form):
+    texts = set(Page(form(with_everything(report))).texts)
+    assert texts >= {"-2.80 to +4.80", "worse", "a.csv:7", "1 of 6.", "71.25", "75%", "9f3a"}
+
+
+@FORMS
+def test_text_stays_text_in_each_form(report, form):
+    markup = r"<img src=x> a|b \| `c` **d** _e_ ~~f~~ [g](h) ![i](j) &amp; {{ 7 }} # \ ok"
+    plain, marked = (Page(form(with_everything(report, text))) for text in ("WORD", markup))
+    assert marked.tags == plain.tags
+    assert marked.texts == [text.replace("WORD", markup) for text in plain.texts]
+
+
+def test_markdown_mentions_nobody_and_keeps_its_rows(report, tmp_path):
+    with_everything(report, "@all\n\nsee #12 or http://a.example/b").save(tmp_path / "r.md")
+    assert "| `@all` see `#12` or `http://a.example/b` |" in (tmp_path / "r.md").read_text("utf-8")

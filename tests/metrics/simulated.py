@@ -1,0 +1,70 @@
+"""Made-up models and data. Each function draws `n` examples, and gives a metric's two inputs.
+
+With one seed, `model=0` and `model=1` are two equally good models on the same examples.
+"""
+
+import numpy as np
+import torch
+
+
+def generators(seed, model):
+    return np.random.default_rng([seed, 0]), np.random.default_rng([seed, 1 + model])
+
+
+def luck(data, own, shape):
+    """Uniform numbers, half of which the two models share, as both find some examples hard."""
+    return np.where(data.random(shape) < 0.5, data.random(shape), own.random(shape))
+
+
+def classes(n, seed, model=0, accuracy=0.8, count=3):
+    data, own = generators(seed, model)
+    weights = 1 / np.arange(2, count + 2) ** 0.5
+    labels = data.choice(count, n, p=weights / weights.sum())
+    wrong = (labels + own.integers(1, count, n)) % count
+    predicted = np.where(luck(data, own, n) < accuracy, labels, wrong)
+    return torch.eye(count)[predicted], torch.tensor(labels)
+
+
+def label_sets(n, seed, model=0):
+    data, own = generators(seed, model)
+    labels = data.random((n, 4)) < [0.5, 0.4, 0.3, 0.2]
+    return torch.tensor(labels ^ (luck(data, own, (n, 4)) < 0.1)).float(), torch.tensor(labels)
+
+
+def tags(n, seed, model=0):
+    data, own = generators(seed, model)
+    expected = data.choice(["O", "B-X", "B-Y"], (n, 6), p=[0.6, 0.25, 0.15])
+    hard = data.random((n, 1)) * 0.5  # errors come together in a sentence
+    predicted = np.where(luck(data, own, (n, 6)) < hard, own.choice(["O", "B-X"], (n, 6)), expected)
+    return predicted.tolist(), expected.tolist()
+
+
+def answers(n, seed, model=0):
+    data, own = generators(seed, model)
+    choices = np.array(["red fox", "red", "big red fox", "dog"])
+    given = choices[np.searchsorted([0.7, 0.8, 0.88], luck(data, own, n))]
+    return given.tolist(), [["red fox"]] * n
+
+
+def similarities(n, seed, model=0, noise=0.6):
+    data, own = generators(seed, model)
+    truth = data.normal(size=n)
+    return torch.tensor(truth + noise * own.normal(size=n)), torch.tensor((2 * truth).round())
+
+
+def boxes(n, seed, model=0, count=3):
+    data, own = generators(seed, model)
+    corners = data.uniform(0, 300, (n, 4, 2))
+    true = np.concatenate([corners, corners + data.uniform(40, 90, (n, 4, 2))], -1)
+    labels, present = data.integers(count, size=(n, 4)), data.random((n, 4)) < 0.6
+    found = true + own.normal(size=(n, 4, 4)) * data.uniform(1, 8, (n, 1, 1))
+    scores, given = own.random((n, 4)) + 0.4 * present, luck(data, own, (n, 4)) < 0.85
+
+    def images(kept, **columns):
+        return [{k: torch.from_numpy(v[i][kept[i]]) for k, v in columns.items()} for i in range(n)]
+
+    crowds, areas = data.random((n, 4)) < 0.05, np.ones((n, 4))
+    return (
+        images(given, boxes=found, labels=labels, scores=scores),
+        images(present, boxes=true, labels=labels, iscrowd=crowds.astype(int), area=areas),
+    )
