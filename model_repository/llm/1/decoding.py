@@ -78,22 +78,29 @@ def generate(
     on_token: Callable[[Piece], None],
 ) -> None:
     """Call `on_token` after each token. An exception from it ends the generation."""
-    start = inputs["input_ids"].shape[1]
+    prompt = inputs["input_ids"][0].tolist()
     window = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
-    if not 0 < start < window:
-        raise BadRequest(f"the prompt has {start} tokens, and the model takes 1 to {window - 1}")
+    if model.config.is_encoder_decoder:  # its answer follows a start token, not the prompt
+        start, longest, context = 1, min(window, tokenizer.model_max_length), []
+    else:
+        start, longest, context = len(prompt), window - 1, prompt[-_CONTEXT_TOKENS:]
+    if not 0 < len(prompt) <= longest:
+        raise BadRequest(f"the prompt has {len(prompt)} tokens, and the model takes 1 to {longest}")
     most = min(sampling.max_tokens, window - start)
     end = model.generation_config.eos_token_id
     ends = end if isinstance(end, list) else [end]
-    context = inputs["input_ids"][0, -_CONTEXT_TOKENS:].tolist()
+    forces_end = model.generation_config.forced_eos_token_id is not None
     text = _Text(tokenizer, context, sampling.stop)
 
     def after_token(ids: torch.Tensor, scores: Any, **unused: Any) -> torch.Tensor:
         tokens = ids[0, start:].tolist()
-        reason = "stop" if tokens[-1] in ends else "length" if len(tokens) == most else None
+        is_last = len(tokens) == most
+        # Some models are made to end with their last token, which is a cut all the same.
+        ended = tokens[-1] in ends and not (is_last and forces_end)
+        reason = "stop" if ended else "length" if is_last else None
         new, stopped = text.advance(tokens, last=reason is not None)
         try:
-            on_token(Piece(new, start, len(tokens), "stop" if stopped else reason))
+            on_token(Piece(new, len(prompt), len(tokens), "stop" if stopped else reason))
         except Cancelled:
             pb_utils.Logger.log_info(f"generation cancelled after {len(tokens)} tokens")
             raise

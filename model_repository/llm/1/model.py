@@ -1,4 +1,4 @@
-"""A transformers language model behind the signature of Triton's vLLM backend."""
+"""A transformers language model, causal or encoder-decoder, behind vLLM's Triton signature."""
 
 import json
 from typing import Any
@@ -13,11 +13,18 @@ _TRITON_PARAMETERS = ("triton_", "sequence_", "binary_data_output", "priority", 
 
 class TritonPythonModel(DecoupledModel):
     def load(self, parameters: dict[str, str]) -> None:
-        from transformers import AutoModelForCausalLM, AutoTokenizer
+        from transformers import (
+            AutoConfig,
+            AutoModelForCausalLM,
+            AutoModelForSeq2SeqLM,
+            AutoTokenizer,
+        )
 
         checkpoint = parameters["fastnn_checkpoint"]
         self._tokenizer = AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=False)
-        self._model = AutoModelForCausalLM.from_pretrained(
+        config = AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
+        loader = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        self._model = loader.from_pretrained(
             checkpoint, dtype=getattr(torch, parameters["dtype"]), trust_remote_code=False
         )
 
@@ -48,7 +55,7 @@ class TritonPythonModel(DecoupledModel):
                 exchange.send(text_output=unsent, **asked)
                 unsent, tokens_sent = "", piece.completion_tokens
 
-        # A chat template writes the start token itself.
+        # Another client may send a chat template's own start token.
         has_start = prompt.startswith(self._tokenizer.bos_token or "\0")
         inputs = self._tokenizer(
             prompt,
