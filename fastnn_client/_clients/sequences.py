@@ -1,101 +1,240 @@
 """Requests to a stateful model that belong together."""
 
 import contextlib
+import os
 import secrets
-from collections.abc import Callable
-from typing import Any
+import threading
+from collections.abc import Callable, Iterable
+from enum import Enum, auto
+from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 from typing_extensions import Self, Unpack
 
 from fastnn_client._clients.prepared import PreparedBatch
+from fastnn_client._clients.restarts import restarting
 from fastnn_client._clients.session import Session
-from fastnn_client._rules.retrying import never_ran
+from fastnn_client._clients.streams import AsyncStream, Stream
+from fastnn_client._rules.containers import snapshot
+from fastnn_client._rules.retrying import is_transient, outcome_unknown
 from fastnn_client._rules.splitting import split
-from fastnn_client._transports.deadline import Deadline
+from fastnn_client._transports.deadline import Cancellation, Deadline
+from fastnn_client._transports.interface import Replies
 from fastnn_client._transports.replica import Replica
 from fastnn_client._transports.waiting import run_blocking
-from fastnn_client._values.call_options import Call, CallOptions
-from fastnn_client._values.errors import FastNNError, InputError, InvalidRequest, ServerError
-from fastnn_client._values.messages import Parameter, Request
+from fastnn_client._values.call_options import Call, CallOptions, Parameter
+from fastnn_client._values.errors import ConnectError, FastNNError, InputError
+from fastnn_client._values.messages import Request
 from fastnn_client._values.outputs import Outputs
 
 _SECONDS_TO_END = 5.0
 
 
+class _State(Enum):
+    OPEN = auto()
+    UNKNOWN = auto()  # a step may or may not have counted
+    ENDED = auto()
+
+
+class _Step(NamedTuple):
+    prepared: PreparedBatch
+    message: Request
+    replica: Replica
+    end: bool
+
+
 class _Steps:
-    def __init__(self, session: Session, make_call: Callable[[CallOptions], Call]) -> None:
-        self._session = session
-        self._make_call = make_call  # a bound method, so it keeps the client alive
+    """One sequence. A step holds the turn from `begin` until `succeed` or `fail`."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._state, self._turn = _State.OPEN, threading.Lock()
         self._id: Parameter = 0
         self._replica: Replica | None = None
-        self._last: Request | None = None
         self._version = ""
-        self._unusable = ""
+        self._has_started = False
+        self._last_sent: Request | None = None  # while the server may hold a slot for us
 
-    async def _step(self, batch: Any, end: bool, options: CallOptions) -> Outputs:
-        if self._unusable:
-            raise InputError(f"this sequence {self._unusable}")
-        call = self._make_call(options)
-        self._unusable = "takes one request at a time"
+    async def request(self, batch: Any, end: bool, call: Call, deadline: Deadline) -> Outputs:
+        step = await self.begin(batch, end, call, deadline)
         try:
-            return await self._send(batch, end, call)
-        finally:
-            if self._unusable == "takes one request at a time":
-                self._unusable = ""
+            reply = await step.replica.infer(step.message, deadline)
+        except BaseException as error:
+            # A decoupled model that answers twice, or never, has run all the same.
+            miscounted = isinstance(error, InputError) and step.message.spec.decoupled
+            self.fail(step, None if miscounted else error)
+            raise
+        self.succeed(step, reply.version)
+        return step.prepared.finish(reply)
 
-    async def _send(self, batch: Any, end: bool, call: Call) -> Outputs:
-        session, deadline = self._session, Deadline(call.timeout)
-        session.check_open()
+    async def begin(self, batch: Any, end: bool, call: Call, deadline: Deadline) -> _Step:
+        if self._state is _State.ENDED:
+            raise InputError("this sequence has ended")
+        if self._state is _State.UNKNOWN:
+            raise InputError(
+                "this sequence is in an unknown state, as a step got no whole answer: "
+                "begin a new one"
+            )
+        if not self._turn.acquire(blocking=False):
+            raise InputError(
+                "this sequence takes one request at a time: wait for the last step's answer, "
+                "or read its stream to the end"
+            )
+        try:
+            return await self._prepare(batch, end, call, deadline)
+        except BaseException:
+            self._turn.release()
+            raise
+
+    def succeed(self, step: _Step, version: str) -> None:
+        self._has_started, self._version = True, version or self._version
+        self._last_sent = step.message
+        if step.end:
+            self._leave()
+        self._turn.release()
+
+    def fail(self, step: _Step, error: BaseException | None) -> None:
+        """`None` stands for a step that was given up."""
+        if self._state is _State.OPEN and (error is None or outcome_unknown(error)):
+            self._state = _State.UNKNOWN
+        # Even a step that the model refuses takes a slot.
+        if self._last_sent is None and not isinstance(error, ConnectError | InputError):
+            self._last_sent = step.message
+        self._turn.release()
+
+    async def end(self) -> None:
+        """The server ends a sequence only with a request, so send one of zeros."""
+        replica, last = self._replica, self._last_sent
+        self._leave()
+        if replica is None or last is None or self.session.closed:
+            return
+        blanks = tuple(
+            t._replace(array=np.full_like(t.array, b"" if t.datatype == "BYTES" else 0))
+            for t in last.inputs
+        )
+        message = last._replace(inputs=blanks).with_parameters(self._flags(end=True))
+        deadline = Deadline(min(_SECONDS_TO_END, self.session.settings.timeout))
+        # If this fails, the server drops the sequence once it has been idle for long enough.
+        with contextlib.suppress(FastNNError):
+            await replica.infer(message, deadline)
+
+    async def _prepare(self, batch: Any, end: bool, call: Call, deadline: Deadline) -> _Step:
+        session = self.session
+        session.check_open(deadline)
         binder = session.binder or await session.describe(deadline)
         spec = binder.spec
-        if not spec.stateful and spec.max_batch_size is not None:
-            raise InputError(f"model {spec.name!r} is not stateful: use client.request()")
         self._id = self._id or _new_id(spec._sequence_id_type)
-        flags = {"sequence_id": self._id, "sequence_start": self._last is None, "sequence_end": end}
-        call = call._replace(parameters={**call.parameters, **flags})
+        call = call._replace(parameters={**call.parameters, **self._flags(end)})
         prepared = PreparedBatch(session, binder, batch, call)
         pieces = split(prepared.bound, spec, allowed=False)
         if not pieces:
             raise InputError("a step of a sequence needs a row, and the batch has none")
         message = prepared.request(pieces[0], self._version or call.version)
         self._replica = self._replica or await session.replicas.acquire(spec, deadline)
+        return _Step(prepared, message, self._replica, end)
 
+    def _flags(self, end: bool) -> dict[str, Parameter]:
+        """After a failed first step, the next starts the sequence anew."""
+        start = not self._has_started
+        return {"sequence_id": self._id, "sequence_start": start, "sequence_end": end}
+
+    def _leave(self) -> None:
+        if self._replica is not None:
+            self.session.replicas.release(self._replica)
+        self._state, self._replica, self._last_sent = _State.ENDED, None, None
+
+
+class _StepResponses:
+    """The responses to one step. `call.timeout` is the longest silence."""
+
+    def __init__(self, steps: _Steps, batch: Any, end: bool, call: Call) -> None:
+        self._steps, self._call = steps, call
+        self._unsent: tuple[Any, bool] | None = snapshot(batch), end
+        self._open: tuple[_Step, Replies] | None = None
+        self._only: Outputs | None = None
+        self._version = ""
+        self._cancellation, self._reading = Cancellation(), threading.Lock()
+        steps.session.cancellations.add(self._cancellation)
+
+    async def start(self) -> None:
+        if self._unsent is None:
+            return
+        (batch, end), self._unsent = self._unsent, None
+        steps, deadline = self._steps, Deadline(self._call.timeout, self._cancellation)
+        spec = (steps.session.binder or await steps.session.describe(deadline)).spec
+        if spec.config_known and not spec.decoupled:
+            self._only = await steps.request(batch, end, self._call, deadline)
+            return
+        step = await steps.begin(batch, end, self._call, deadline)
         try:
-            reply = await self._replica.infer(message, deadline)
+            self._open = step, await step.replica.stream(step.message, deadline)
         except BaseException as error:
-            if not (never_ran(error) or isinstance(error, InvalidRequest)):
-                self._last = message
-                if not isinstance(error, ServerError):
-                    self._unusable = "is in an unknown state, as a step got no answer"
+            steps.fail(step, error)
             raise
-        self._last, self._version = message, reply.version
-        if end:
-            self._last = None
-            await self._end()
-        return prepared.finish(reply)
+
+    async def next(self) -> Outputs | None:
+        await self.start()
+        if not self._reading.acquire(blocking=False):
+            raise FastNNError("a stream has one reader at a time")
+        try:
+            only, self._only = self._only, None
+            return only if self._open is None else await self._read(*self._open)
+        finally:
+            self._reading.release()
+
+    def close(self) -> None:
+        if self._steps.session.process != os.getpid():
+            return  # a forked child's copy: the request is the parent's
+        self._unsent = None
+        if self._reading.acquire(blocking=False):
+            self._give_up(None)
+            self._reading.release()
+        self._cancellation.cancel()  # wakes a reader in another thread, which then gives up
+
+    async def _read(self, step: _Step, replies: Replies) -> Outputs | None:
+        deadline = Deadline(self._call.timeout, self._cancellation)
+        try:
+            while (reply := await replies.read(deadline)) is not None:
+                if reply.outputs:
+                    self._version = reply.version
+                    return step.prepared.finish(reply)
+        except BaseException as error:
+            self._give_up(error)
+            raise
+        self._open = None
+        replies.close()
+        self._steps.succeed(step, self._version)
+        return None
+
+    def _give_up(self, error: BaseException | None) -> None:
+        if self._open is not None:
+            (step, replies), self._open = self._open, None
+            replies.close()
+            self._steps.fail(step, error)
+
+
+class _BaseSequence:
+    def __init__(self, session: Session, make_call: Callable[[CallOptions], Call]) -> None:
+        self._steps = _Steps(session)
+        self._make_call = make_call  # a bound method, so it keeps the client alive
+        self._streams: WeakSet[_StepResponses] = WeakSet()
+
+    async def _request(self, batch: Any, end: bool, options: CallOptions) -> Outputs:
+        call = self._make_call(options)
+        return await self._steps.request(batch, end, call, Deadline(call.timeout))
+
+    def _responses(self, batch: Any, end: bool, options: CallOptions) -> _StepResponses:
+        self._streams.add(made := _StepResponses(self._steps, batch, end, self._make_call(options)))
+        return made
 
     async def _end(self) -> None:
-        """The server ends a sequence only with a request, so send one of zeros."""
-        replica, last = self._replica, self._last
-        self._replica = self._last = None
-        self._unusable = "has ended"
-        if replica is None:
-            return
-        self._session.replicas.release(replica)
-        if last is not None and not self._session.closed:
-            blanks = tuple(
-                t._replace(array=np.full_like(t.array, b"" if t.datatype == "BYTES" else 0))
-                for t in last.inputs
-            )
-            flags = {**last.parameters, "sequence_start": False, "sequence_end": True}
-            deadline = Deadline(min(_SECONDS_TO_END, self._session.settings.timeout))
-            # If this fails, the server drops the sequence once it has been idle for long enough.
-            with contextlib.suppress(FastNNError):
-                await replica.infer(last._replace(inputs=blanks, parameters=flags), deadline)
+        for responses in list(self._streams):
+            responses.close()
+        await self._steps.end()
 
 
-class Sequence(_Steps):
+class Sequence(_BaseSequence):
     """Requests that share state on the server. They stay on one replica and are never retried.
 
     Leaving the `with` block ends the sequence. Unless a request had `end=True`, that takes one
@@ -104,7 +243,18 @@ class Sequence(_Steps):
 
     def request(self, batch: Any, *, end: bool = False, **options: Unpack[CallOptions]) -> Outputs:
         """Send the next step. `end` marks the last."""
-        return run_blocking(self._step(batch, end, options))
+        return run_blocking(self._request(batch, end, options))
+
+    def stream(
+        self, batch: Any, *, end: bool = False, **options: Unpack[CallOptions]
+    ) -> Stream[Outputs]:
+        """Send the next step to a decoupled model, over gRPC, and iterate over its responses.
+
+        Read them all before the next step. A stream that is left early cancels the sequence.
+        """
+        responses = self._responses(batch, end, options)
+        run_blocking(responses.start())
+        return Stream(responses, self)
 
     def __enter__(self) -> Self:
         return self
@@ -113,20 +263,49 @@ class Sequence(_Steps):
         run_blocking(self._end())
 
 
-class AsyncSequence(_Steps):
+class AsyncSequence(_BaseSequence):
     """`Sequence` for `async with`."""
 
     async def request(
         self, batch: Any, *, end: bool = False, **options: Unpack[CallOptions]
     ) -> Outputs:
         """Send the next step. `end` marks the last."""
-        return await self._step(batch, end, options)
+        return await self._request(batch, end, options)
+
+    def stream(
+        self, batch: Any, *, end: bool = False, **options: Unpack[CallOptions]
+    ) -> AsyncStream[Outputs]:
+        """Iterate over a decoupled model's responses to the next step."""
+        return AsyncStream(self._responses(batch, end, options), self)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self._end()
+
+
+async def run_sequence(
+    session: Session, batches: Iterable[Any], call: Call, deadline: Deadline
+) -> list[Outputs]:
+    """The outputs of each batch, as the steps of one sequence. Each has `call.timeout` to itself.
+
+    After a failure that may pass, all the steps are sent again as a new sequence.
+    """
+    kept = list(batches)
+
+    async def attempt() -> list[Outputs]:
+        steps, outputs = _Steps(session), []
+        try:
+            for number, batch in enumerate(kept, 1):
+                own = session.deadline(call.timeout, deadline.cancellation)
+                outputs.append(await steps.request(batch, number == len(kept), call, own))
+                own.record_answer()
+        finally:
+            await steps.end()
+        return outputs
+
+    return await restarting(session, attempt, deadline, is_transient)
 
 
 def _new_id(datatype: str) -> Parameter:

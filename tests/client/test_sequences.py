@@ -50,8 +50,3 @@ def test_misuse_is_explained(connect, zoo):
         client.request(1)
     with client.sequence() as sequence, pytest.raises(InputError, match="cannot be split"):
         sequence.request({"x": [1, 2]})
-    with (
-        connect(zoo, "rows").sequence() as sequence,
-        pytest.raises(InputError, match="not stateful"),
-    ):
-        sequence.request({"x": [[1]]})

@@ -1,0 +1,29 @@
+"""Beginning a stream or a sequence again, where its caller has seen nothing of it yet."""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from fastnn_client._clients.session import Session
+from fastnn_client._transports.deadline import Deadline
+from fastnn_client._values.errors import FastNNError
+
+_Result = TypeVar("_Result")
+
+
+async def restarting(
+    session: Session,
+    attempt: Callable[[], Awaitable[_Result]],
+    deadline: Deadline,
+    may_restart: Callable[[FastNNError], bool],
+) -> _Result:
+    """An attempt may outlast the timeout, so the time for retries runs from the first failure."""
+    failures = 0
+    while True:
+        try:
+            return await attempt()
+        except FastNNError as error:
+            if not may_restart(error):
+                raise
+            if (failures := failures + 1) == 1:
+                deadline = Deadline(deadline.seconds, deadline.cancellation)
+            await session.pause_or_raise(error, failures, deadline)
