@@ -10,10 +10,13 @@ from fastnn_client._values import limits
 from fastnn_client._values.datatypes import HALF_FLOATS
 from fastnn_client._values.errors import InputError, ProtocolError
 from fastnn_client._values.messages import Reply, Request
+from fastnn_client._values.spec import ModelSpec, TensorSpec
 
 Shape = tuple[int, ...]
 
 _TAKEN_KEYS = frozenset({"id", "parameters", "model_name", "model_version"})
+# The server hands these to the model as plain parameters, and does not act on them.
+_UNREAD_PARAMETERS = ("sequence_id", "priority", "timeout")
 
 
 def encode_request(request: Request) -> bytes:
@@ -28,16 +31,20 @@ def encode_request(request: Request) -> bytes:
         if not values or _spread(len(values), declared[tensor.name]) != tensor.array.shape:
             _refuse(f"input {tensor.name!r} would lose its shape {list(tensor.array.shape)}")
         body[tensor.name] = values
-    for output in request.spec.outputs:
+    for output in _wanted(request):
         if output.datatype in HALF_FLOATS:
             _refuse(f"output {output.name!r} is {output.datatype}")
-    for name, _, shape in _wanted(request):
-        if shape.count(-1) > 1:
-            _refuse(f"output {name!r} has more than one free axis")
+        if output.shape[_has_rows(request.spec, output) :].count(-1) > 1:
+            _refuse(f"output {output.name!r} has more than one free axis")
+        if not _row_sizes(request.spec):
+            _check_rows_known(request, output)
+    for name in _UNREAD_PARAMETERS:
+        if name in request.call.parameters:
+            _refuse(f"the server would ignore its {name}")
     for name in _TAKEN_KEYS & {*body, *(output.name for output in request.spec.outputs)}:
         _refuse(f"the tensor name {name!r} means something else there")
-    if request.parameters:
-        body["parameters"] = dict(request.parameters)
+    if request.call.parameters:
+        body["parameters"] = dict(request.call.parameters)
     return write_json(body)
 
 
@@ -45,7 +52,8 @@ class EventDecoder:
     """Turns the body of one stream, in pieces of any size, into replies."""
 
     def __init__(self, request: Request) -> None:
-        self._wanted = _wanted(request)
+        self._request, self._wanted = request, _wanted(request)
+        self._row_sizes = _row_sizes(request.spec) if _rows_sent(request) > 1 else {}
         self._has_error_output = any(output.name == "error" for output in request.spec.outputs)
         self._line = bytearray()
         self._data: list[bytes] = []
@@ -78,15 +86,28 @@ class EventDecoder:
         document = read_object(event)
         if "error" in document and not (self._has_error_output and "model_name" in document):
             raise stream_error(str(document["error"]))
-        outputs = []
-        for name, datatype, declared in self._wanted:
-            if name in document:
-                values = document[name] if isinstance(document[name], list) else [document[name]]
+        rows, outputs = self._rows_in(document), []
+        for output in self._wanted:
+            if output.name in document:
+                values, declared = _listed(document[output.name]), output.shape
+                if _has_rows(self._request.spec, output):
+                    if rows is None:
+                        _check_rows_known(self._request, output)
+                    declared = (rows or -1, *declared[1:])
                 # Some backends answer in another shape than they declare: those stay flat.
                 shape = _spread(len(values), declared) or (len(values),)
-                outputs.append(tensor_from_json(Layout(name, datatype, shape, None), values))
+                layout = Layout(output.name, output.datatype, shape, None)
+                outputs.append(tensor_from_json(layout, values))
         model, version = document.get("model_name", ""), document.get("model_version", "")
         return Reply(str(model), str(version), tuple(outputs), binary=False)
+
+    def _rows_in(self, document: dict[str, Any]) -> int | None:
+        """A model may answer a batch a row at a time. Only outputs of a fixed size show that."""
+        if _rows_sent(self._request) <= 1:
+            return 1
+        sizes = self._row_sizes.items()
+        counts = {len(_listed(document[name])) / size for name, size in sizes if name in document}
+        return int(rows) if len(counts) == 1 and (rows := counts.pop()).is_integer() else None
 
     def _check_size(self) -> None:
         if self._size + len(self._line) > limits.EVENT_BYTES:
@@ -95,15 +116,39 @@ class EventDecoder:
             )
 
 
-def _wanted(request: Request) -> list[tuple[str, str, Shape]]:
-    """The outputs asked for, with the batch axis filled in."""
-    spec = request.spec
-    rows = len(request.inputs[0].array) if spec.max_batch_size and request.inputs else None
-    return [
-        (o.name, o.datatype, o.shape if rows is None or o.is_shape_tensor else (rows, *o.shape[1:]))
-        for o in spec.outputs
-        if not request.outputs or o.name in request.outputs
-    ]
+def _wanted(request: Request) -> list[TensorSpec]:
+    asked = request.call.outputs
+    return [output for output in request.spec.outputs if not asked or output.name in asked]
+
+
+def _has_rows(spec: ModelSpec, output: TensorSpec) -> bool:
+    return bool(spec.max_batch_size) and not output.is_shape_tensor
+
+
+def _rows_sent(request: Request) -> int:
+    return len(request.inputs[0].array) if request.spec.max_batch_size and request.inputs else 1
+
+
+def _row_sizes(spec: ModelSpec) -> dict[str, int]:
+    """The elements in a row of each output that has a fixed number of them."""
+    return {
+        output.name: math.prod(output.shape[1:])
+        for output in spec.outputs
+        if _has_rows(spec, output) and min(output.shape[1:], default=1) > 0
+    }
+
+
+def _check_rows_known(request: Request, output: TensorSpec) -> None:
+    """For an output whose response does not show how many rows it holds."""
+    if _rows_sent(request) > 1 and _has_rows(request.spec, output) and -1 in output.shape[1:]:
+        raise InputError(
+            f"a stream over HTTP does not say which of the batch's rows the values of output "
+            f"{output.name!r} belong to: send one row at a time, or use gRPC (grpc://)"
+        )
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _spread(count: int, declared: Shape) -> Shape | None:
