@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
 from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
@@ -23,7 +23,7 @@ from fastnn_client._clients.sequences import AsyncSequence
 from fastnn_client._clients.server import AsyncServer
 from fastnn_client._clients.session import Session
 from fastnn_client._clients.streams import AsyncStream
-from fastnn_client._generation.options import GenerateOptions, Prompt
+from fastnn_client._generation.options import GenerateOptions, Prompt, SpeakOptions
 from fastnn_client._generation.speech import AudioChunk
 from fastnn_client._generation.text import Completion
 from fastnn_client._rules.containers import snapshot
@@ -109,11 +109,19 @@ class AsyncFastNNClient(BaseClient):
         return self._drain(complete_each(self._session(), prompts, options, concurrency))
 
     def speak(
-        self, text: str, *, sample_rate: int | None = None, timeout: float | None = None
+        self,
+        text: str,
+        *,
+        sample_rate: int | None = None,
+        timeout: float | None = None,
+        inputs: Mapping[str, Any] | None = None,
+        overlap: float | None = None,
     ) -> AsyncStream[AudioChunk]:
         """Iterate over a speech model's audio as it arrives."""
-        call = self._call({"timeout": timeout})
-        return AsyncStream(SpeechSource(self._session(), text, sample_rate, call), self)
+        options = SpeakOptions(
+            sample_rate=sample_rate, timeout=timeout, inputs=inputs, overlap=overlap
+        )
+        return AsyncStream(SpeechSource(self._session(), text, options), self)
 
     def sequence(self) -> AsyncSequence:
         """Begin a sequence of requests to a stateful model. Use it in an `async with` block."""

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -20,7 +20,7 @@ from fastnn_client._clients.sequences import Sequence
 from fastnn_client._clients.server import Server
 from fastnn_client._clients.session import Session
 from fastnn_client._clients.streams import Stream
-from fastnn_client._generation.options import GenerateOptions, Prompt
+from fastnn_client._generation.options import GenerateOptions, Prompt, SpeakOptions
 from fastnn_client._generation.speech import AudioChunk
 from fastnn_client._generation.text import Completion
 from fastnn_client._rules.containers import snapshot
@@ -132,18 +132,28 @@ class FastNNClient(BaseClient):
         return self._drain(complete_each(self._blocking_session(), prompts, options, concurrency))
 
     def speak(
-        self, text: str, *, sample_rate: int | None = None, timeout: float | None = None
+        self,
+        text: str,
+        *,
+        sample_rate: int | None = None,
+        timeout: float | None = None,
+        inputs: Mapping[str, Any] | None = None,
+        overlap: float | None = None,
     ) -> Stream[AudioChunk]:
         """Iterate over a speech model's audio as it arrives.
 
         Args:
             text: What to say.
-            sample_rate: The audio's rate, for a model that has no `sample_rate` output.
+            sample_rate: The audio's rate, for a model that does not say it.
             timeout: The longest silence of the server, in place of the client's.
+            inputs: Further inputs of the model by name, such as a reference voice.
+            overlap: The seconds by which each chunk repeats the last, which are cross-faded. Left
+                out, the model's config tells.
         """
-        source = SpeechSource(
-            self._blocking_session(), text, sample_rate, self._call({"timeout": timeout})
+        options = SpeakOptions(
+            sample_rate=sample_rate, timeout=timeout, inputs=inputs, overlap=overlap
         )
+        source = SpeechSource(self._blocking_session(), text, options)
         run_blocking(source.start())
         return Stream(source, self)
 

@@ -1,113 +1,142 @@
-"""How the known text backends take a prompt and its options."""
+"""The conventions of the known text and speech backends, as data."""
 
-import json
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
 
-import numpy as np
-
-from fastnn_client._generation.options import GenerateOptions, Prompt, sampling_options
-from fastnn_client._generation.prompts import image_value, prompt_text
-from fastnn_client._values.errors import InputError
-from fastnn_client._values.spec import ModelSpec, TensorSpec
-
-# Inputs that carry an option, where it does not go by its own name alone.
-_INPUT_NAMES = {
-    "seed": ("seed", "random_seed"),
-    "stop": ("stop_words", "stop"),
-    "top_k": ("top_k", "runtime_top_k"),
-    "top_p": ("top_p", "runtime_top_p"),
-}
-# Versions differ, so each of these is switched on only where the model declares it.
-_FLAGS = (
-    "exclude_input_in_output",
-    "return_finish_reason",
-    "return_num_input_tokens",
-    "return_num_output_tokens",
-)
-_WORD_LISTS = ("stop_words", "bad_words")
+from fastnn_client._values.spec import ModelSpec
 
 
-class TextRequest(NamedTuple):
-    batch: dict[str, Any]
-    text_output: str
+@dataclass(frozen=True, kw_only=True)
+class TextConvention:
+    """How a backend takes a prompt. The defaults are those of a model with a tensor per option.
 
+    Versions of a backend differ, so an input is only sent to a model that declares it.
 
-def text_request(
-    spec: ModelSpec,
-    output_names: Mapping[str, str],
-    prompt: Prompt,
-    options: GenerateOptions,
-    carries_bytes: bool,
-) -> TextRequest:
-    """The batch for a prompt. `carries_bytes` says whether a binary input could be sent."""
-    inputs = {declared.name: declared for declared in spec.inputs}
-    prompt_input = _text_tensor(spec, "prompt_input", options.get("prompt_input"))
-    theirs = {mine: name for name, mine in output_names.items()}
-    asked = options.get("text_output")
-    text_output = _text_tensor(spec, "text_output", theirs.get(asked or "", asked))
-    is_vllm = "sampling_parameters" in inputs
+    Attributes:
+        told_by: The inputs and config parameters that a model must have to follow it.
+        options_input: The input that takes all options as one JSON object, if any.
+        option_prefix: What precedes an option's name in the name of its input.
+        option_aliases: Other names of the inputs that take an option.
+        ignores_parameters: Whether the backend never reads Triton's request parameters.
+        stream_input: The flag that asks for the text in pieces.
+        no_echo_input: The flag that keeps the prompt out of the answer.
+        echoes_prompt: Whether, lacking that flag, an answer in one piece begins with the prompt.
+        flags: Further flags to switch on.
+        word_lists: Inputs that may be required, and take `""` for no words.
+        cumulative: Whether each response repeats the text so far.
+        cumulative_parameter: The config parameter that switches that on.
+        image_inputs: The inputs that may take an image, each with the form that it reads.
+        fetches_urls: Whether an image may also be a URL.
+    """
 
-    batch: dict[str, Any] = {prompt_input: prompt_text(prompt, options.get("tokenizer"), spec)}
-    batch |= {flag: True for flag in _FLAGS if flag in inputs}
-    if "stream" in inputs:  # a model that is not decoupled refuses to stream
-        batch["stream"] = spec.decoupled or spec.max_batch_size is None
-    sampling = sampling_options(options)
-    if is_vllm:
-        batch["sampling_parameters"] = json.dumps(sampling)
-    else:
-        for option, value in sampling.items():
-            batch[_input_for(spec, inputs, option)] = value
-        # Older TensorRT-LLM ensembles require the lists, and take "" for none.
-        batch |= {
-            n: [""]
-            for n in _WORD_LISTS
-            if n in inputs and n not in batch and not inputs[n].optional
+    told_by: tuple[str, ...] = ()
+    options_input: str = ""
+    option_prefix: str = ""
+    option_aliases: Mapping[str, str] = field(
+        default_factory=lambda: {
+            "seed": "random_seed",
+            "stop": "stop_words",
+            "top_k": "runtime_top_k",
+            "top_p": "runtime_top_p",
         }
-    if (image := options.get("image")) is not None:
-        name, form = _input_for(spec, inputs, "image"), options.get("image_format")
-        batch[name] = image_value(image, form, "base64" if is_vllm else "bytes")
-        if isinstance(batch[name], bytes) and not carries_bytes:
-            raise InputError(
-                "a stream over HTTP cannot carry an image's bytes: use gRPC (grpc://), or "
-                "image_format='base64' if the model takes that"
-            )
-    batch = {name: _one_example(value, inputs[name]) for name, value in batch.items()}
-    for name in (extra := options.get("inputs") or {}):
-        if name not in inputs:
-            raise InputError(
-                f"model {spec.name!r} has no input {name!r}; it has {', '.join(inputs)}"
-            )
-    return TextRequest(batch | dict(extra), text_output)
-
-
-def _text_tensor(spec: ModelSpec, keyword: str, asked: str | None) -> str:
-    tensors, usual = (
-        (spec.inputs, ("text_input", "prompt"))
-        if keyword == "prompt_input"
-        else (spec.outputs, ("text_output", "text"))
     )
-    texts = [tensor.name for tensor in tensors if tensor.datatype == "BYTES"]
-    found = [name for name in ((asked,) if asked else usual) if name in texts]
-    if found or (len(texts) == 1 and not asked):
-        return (found or texts)[0]
-    raise InputError(
-        f"set {keyword}= to one of the BYTES tensors of model {spec.name!r}: "
-        f"{', '.join(texts) or 'it has none, so it is no text model'}"
+    ignores_parameters: bool = False
+    stream_input: str = "stream"
+    no_echo_input: str = "exclude_input_in_output"
+    echoes_prompt: bool = False
+    flags: tuple[str, ...] = (
+        "return_finish_reason",
+        "return_num_input_tokens",
+        "return_num_output_tokens",
     )
-
-
-def _input_for(spec: ModelSpec, inputs: Mapping[str, TensorSpec], option: str) -> str:
-    for name in _INPUT_NAMES.get(option, (option,)):
-        if name in inputs and (inputs[name].datatype == "BYTES") == (option in ("stop", "image")):
-            return name
-    raise InputError(
-        f"model {spec.name!r} cannot take {option}: its inputs are {', '.join(inputs)}"
+    word_lists: tuple[str, ...] = ("stop_words", "bad_words")
+    cumulative: bool = False
+    cumulative_parameter: str = "accumulate_tokens"
+    image_inputs: Mapping[str, str] = field(
+        default_factory=lambda: {"image": "bytes", "image_url_input": "data-url"}
     )
+    fetches_urls: bool = True
 
 
-def _one_example(value: Any, declared: TensorSpec) -> Any:
-    """A list in the declared rank, along its last axis. The binder shapes a scalar."""
-    if not isinstance(value, list):
-        return value
-    return np.array(value, dtype=object).reshape((1,) * (len(declared.shape) - 1) + (-1,))
+@dataclass(frozen=True, kw_only=True)
+class SpeechConvention:
+    """What a speech backend does not say in its responses.
+
+    Attributes:
+        told_by: The inputs and config parameters that a model must have to follow it.
+        sample_rate: The rate of its audio.
+        overlap_parameter: The config parameter with the seconds by which its chunks overlap.
+        frame_rate: It rounds the overlap up to whole frames, of which a second has this many.
+    """
+
+    told_by: tuple[str, ...] = ()
+    sample_rate: int | None = None
+    overlap_parameter: str = ""
+    frame_rate: int = 1
+
+
+# In each table the first match wins.
+TEXT_CONVENTIONS = {
+    "vLLM backend": TextConvention(
+        told_by=("sampling_parameters",),
+        options_input="sampling_parameters",
+        image_inputs={"image": "base64"},
+        fetches_urls=False,
+    ),
+    "TensorRT-LLM's LLM API model": TextConvention(
+        told_by=("sampling_param_max_tokens",),
+        option_prefix="sampling_param_",
+        ignores_parameters=True,
+        stream_input="streaming",
+        no_echo_input="sampling_param_exclude_input_from_output",
+        cumulative=True,
+    ),
+    "TensorRT-LLM's ensemble and BLS": TextConvention(
+        told_by=("text_input", "max_tokens", "stop_words"),
+        ignores_parameters=True,
+        echoes_prompt=True,
+    ),
+    "the bundled vlm": TextConvention(
+        told_by=("allow_image_urls",), image_inputs={"image": "base64"}
+    ),
+    "LLaVA, and any other model": TextConvention(),
+}
+SPEECH_CONVENTIONS = {
+    "Spark-TTS": SpeechConvention(
+        told_by=("target_text", "audio_chunk_overlap_duration"),
+        sample_rate=16_000,
+        overlap_parameter="audio_chunk_overlap_duration",
+        frame_rate=50,
+    ),
+    "CosyVoice": SpeechConvention(
+        told_by=("target_text", "llm_tokenizer_dir", "model_dir"), sample_rate=24_000
+    ),
+    "F5-TTS": SpeechConvention(
+        told_by=("target_text", "vocab_file", "tllm_model_dir"), sample_rate=24_000
+    ),
+    "any other model": SpeechConvention(),
+}
+
+# The usual names of tensors, in any convention, the likeliest first.
+PROMPT_INPUTS = ("text_input", "prompt")
+TEXT_OUTPUTS = ("text_output", "text")
+SPOKEN_TEXT_INPUTS = ("text", "target_text")
+AUDIO_OUTPUTS = ("audio", "waveform")
+RATE_OUTPUTS = ("sample_rate", "sampling_rate")
+LENGTH_INPUTS = {"reference_wav": "reference_wav_len"}
+
+_Convention = TypeVar("_Convention", TextConvention, SpeechConvention)
+
+
+def text_convention(spec: ModelSpec) -> TextConvention:
+    return _first_match(TEXT_CONVENTIONS.values(), spec)
+
+
+def speech_convention(spec: ModelSpec) -> SpeechConvention:
+    return _first_match(SPEECH_CONVENTIONS.values(), spec)
+
+
+def _first_match(conventions: Iterable[_Convention], spec: ModelSpec) -> _Convention:
+    names = {*spec.parameters, *(declared.name for declared in spec.inputs)}
+    return next(convention for convention in conventions if names >= set(convention.told_by))

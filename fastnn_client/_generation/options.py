@@ -1,4 +1,4 @@
-"""What a caller can ask of a language model."""
+"""What a caller can ask of a language model or a speech model."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ class GenerateOptions(TypedDict, total=False):
     """The keywords of `generate`. One left out, or `None`, keeps the model's default.
 
     Attributes:
-        image: An http(s) URL, sent as text, or a path, bytes or a PIL image, sent as bytes.
+        image: A path, bytes or a PIL image, or an http(s) URL for the server to fetch.
         max_tokens: The most tokens to generate.
         temperature: How freely to sample; 0 is greedy.
         top_k: Sample among this many likeliest tokens.
@@ -29,12 +29,17 @@ class GenerateOptions(TypedDict, total=False):
         image_format: How to send the image, in place of the model's convention.
         tokenizer: A tokenizer or checkpoint with the chat template for messages. Left out, it is
             the checkpoint that the model's config records.
+        adds_start_token: `False` for a server that adds no start token to a prompt. Otherwise the
+            one that a chat template writes is left out, so that the model gets only one.
         prompt_input: The input that takes the prompt, for a model of no known convention.
         text_output: The output that holds the text.
-        cumulative: Whether each response repeats all the text so far.
+        cumulative: Whether each response repeats all the text so far. Left out, the config tells.
+        echoes_prompt: Whether the answer begins with the prompt, which is then taken off. Left
+            out, the model's convention tells.
         inputs: Further inputs of the model, by name.
         timeout: The longest silence in seconds, in place of the client's.
-        parameters: Triton's request parameters.
+        parameters: Further options of the backend, such as `lora_name`, and Triton's request
+            parameters. An option that is given twice, with two values, is an error.
     """
 
     image: Any
@@ -45,21 +50,35 @@ class GenerateOptions(TypedDict, total=False):
     frequency_penalty: float | None
     seed: int | None
     stop: str | Sequence[str] | None
-    image_format: Literal["url", "bytes", "base64"] | None
+    image_format: Literal["url", "bytes", "base64", "data-url"] | None
     tokenizer: Any
+    adds_start_token: bool | None
     prompt_input: str | None
     text_output: str | None
-    cumulative: bool
+    cumulative: bool | None
+    echoes_prompt: bool | None
     inputs: Mapping[str, Any] | None
     timeout: float | None
     parameters: Parameters | None
+
+
+class SpeakOptions(TypedDict, total=False):
+    """The keywords of `speak`."""
+
+    sample_rate: int | None
+    overlap: float | None
+    inputs: Mapping[str, Any] | None
+    timeout: float | None
 
 
 def sampling_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options that steer sampling, checked, as plain values."""
     for name in options.keys() - GenerateOptions.__annotations__.keys():
         known = ", ".join(GenerateOptions.__annotations__)
-        raise InputError(f"generate has no option {name!r}; it has {known}")
+        raise InputError(
+            f"generate has no option {name!r}; it has {known}. "
+            "Give an option that only the backend knows in parameters"
+        )
     chosen: dict[str, Any] = {}
     for name in _WHOLE + _FRACTIONAL:
         if (value := options.get(name)) is None:

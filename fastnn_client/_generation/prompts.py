@@ -4,19 +4,25 @@ import base64
 import io
 import os
 import re
+import threading
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from fastnn_client._generation.options import Prompt
+from fastnn_client._generation.options import GenerateOptions, Prompt
 from fastnn_client._values import limits
 from fastnn_client._values.config_keys import CHECKPOINT_PARAMETER
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.spec import ModelSpec
 
+_loading = threading.Lock()  # many prompts begin at once, and one load serves them all
+_IMAGE_FORMATS = ("url", "bytes", "base64", "data-url")
+# TensorRT-LLM knows this prefix alone, and tells the real format from the bytes.
+_DATA_URL = "data:image/jpeg;base64,"
 
-def prompt_text(prompt: Prompt, tokenizer: Any, spec: ModelSpec) -> str:
+
+def prompt_text(prompt: Prompt, options: GenerateOptions, spec: ModelSpec) -> str:
     if isinstance(prompt, str):
         return prompt
     if (
@@ -27,37 +33,90 @@ def prompt_text(prompt: Prompt, tokenizer: Any, spec: ModelSpec) -> str:
         raise InputError(
             "a prompt is a string or a list of chat messages; for several prompts use generate_many"
         )
-    if tokenizer is None:
-        tokenizer = spec.parameters.get(CHECKPOINT_PARAMETER)
-    if tokenizer is None:
-        raise InputError(
-            f"chat messages need a chat template, and the config of model {spec.name!r} names no "
-            "checkpoint: pass tokenizer="
-        )
+    templater = _templater(options, spec)
+    tokenizer = getattr(templater, "tokenizer", templater)
     try:
-        if isinstance(tokenizer, str | os.PathLike):
-            tokenizer = _load_tokenizer(os.fspath(tokenizer))
-        return str(
-            tokenizer.apply_chat_template(list(prompt), tokenize=False, add_generation_prompt=True)
+        messages = list(prompt)
+        if options.get("image") is not None and hasattr(templater, "image_processor"):
+            messages = _with_image_part(messages)
+        text = str(
+            templater.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
         )
     except Exception as error:  # a template may raise anything
         raise InputError(f"cannot apply the chat template: {error}") from error
+    start = getattr(tokenizer, "bos_token", None)
+    if not start or options.get("adds_start_token") is False:
+        return text
+    # The server's tokenizer is the same, so it adds a start token where this one does.
+    return text.removeprefix(start) if tokenizer.encode("a")[0] == tokenizer.bos_token_id else text
 
 
-def image_value(image: Any, chosen: str | None, usual: str) -> str | bytes:
+def echoes_of(
+    text: str, prompt: Prompt, options: GenerateOptions, spec: ModelSpec
+) -> tuple[str, ...]:
+    """The forms in which a server may repeat the prompt: as sent, or without special tokens."""
+    if isinstance(prompt, str):
+        return (text,)
+    templater = _templater(options, spec)
+    tokenizer = getattr(templater, "tokenizer", templater)
+    return text, tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True)
+
+
+def is_url(image: Any) -> bool:
+    return isinstance(image, str) and bool(re.match(r"https?://", image, re.IGNORECASE))
+
+
+def image_value(
+    image: Any, chosen: str | None, usual: str, fetches_urls: bool = True
+) -> str | bytes:
     """`usual` is how the model's convention takes an image that is not a URL."""
-    is_url = isinstance(image, str) and bool(re.match(r"https?://", image, re.IGNORECASE))
-    form = chosen or ("url" if is_url else usual)
-    if form not in ("url", "bytes", "base64"):
-        raise InputError(f"image_format must be 'url', 'bytes' or 'base64', not {chosen!r}")
+    form = chosen or ("url" if is_url(image) and fetches_urls else usual)
+    if form not in _IMAGE_FORMATS:
+        raise InputError(f"image_format must be one of {', '.join(_IMAGE_FORMATS)}, not {chosen!r}")
     if form == "url":
         if not isinstance(image, str):
             raise InputError(f"image_format='url' needs a str, not {type(image).__name__}")
         return image
-    if is_url:
-        raise InputError(f"the client fetches no URLs: for image_format={form!r}, pass the image")
+    if is_url(image):
+        raise InputError(
+            f"the image is to be sent as {form}, and the client fetches no URLs: "
+            "download it, and pass its path or bytes"
+        )
     data = _image_bytes(image)
-    return base64.b64encode(data).decode() if form == "base64" else data
+    if form == "bytes":
+        return data
+    return _DATA_URL * (form == "data-url") + base64.b64encode(data).decode()
+
+
+def _templater(options: GenerateOptions, spec: ModelSpec) -> Any:
+    """The tokenizer, or a vision model's processor, that holds the chat template."""
+    found = options.get("tokenizer")
+    if found is None and not (found := spec.parameters.get(CHECKPOINT_PARAMETER)):
+        raise InputError(
+            f"chat messages need a chat template, and the config of model {spec.name!r} names no "
+            "checkpoint: pass tokenizer="
+        )
+    if not isinstance(found, str | os.PathLike):
+        return found
+    with _loading:
+        try:
+            return _load_templater(os.fspath(found))
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot load the chat template of {found}: {error}") from error
+
+
+def _with_image_part(messages: list[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Messages as a vision model's template reads them, with a place for the image."""
+    parted = [
+        {**m, "content": [{"type": "text", "text": m["content"]}]}
+        if isinstance(m["content"], str)
+        else {**m}
+        for m in messages
+    ]
+    if not any("image" in part["type"] for message in parted for part in message["content"]):
+        last = next((m for m in reversed(parted) if m["role"] == "user"), parted[-1])
+        last["content"] = [{"type": "image"}, *last["content"]]
+    return list(parted)
 
 
 def _image_bytes(image: Any) -> bytes:
@@ -86,7 +145,7 @@ def _image_bytes(image: Any) -> bytes:
 
 
 @lru_cache(maxsize=4)
-def _load_tokenizer(checkpoint: str) -> Any:
+def _load_templater(checkpoint: str) -> Any:
     from transformers import AutoProcessor
 
     # A text model's processor is its tokenizer; a vision model keeps its template here.

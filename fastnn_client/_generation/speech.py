@@ -1,20 +1,31 @@
 """A speech model's responses as audio."""
 
+import io
+import math
 import os
 import wave
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
+from fastnn_client._generation.conventions import (
+    AUDIO_OUTPUTS,
+    LENGTH_INPUTS,
+    RATE_OUTPUTS,
+    SPOKEN_TEXT_INPUTS,
+    SpeechConvention,
+    speech_convention,
+)
+from fastnn_client._rules.arguments import check_count
+from fastnn_client._rules.arrays import to_array
 from fastnn_client._values.datatypes import FLOATS
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.spec import ModelSpec
 
-_RATE_OUTPUTS = ("sample_rate", "sampling_rate")
 _FULL_SCALE = 2**15
 
 
@@ -31,24 +42,50 @@ class AudioChunk:
     sample_rate: int
 
 
-class SpeechDecoder:
-    """Finds a model's text input and audio output, and reads its responses."""
+def speech_batch(spec: ModelSpec, text: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """The batch for a text. `inputs` go by the model's names."""
+    if not isinstance(text, str | bytes):
+        raise InputError(f"speak takes one text, not {type(text).__name__}")
+    required = [t.name for t in spec.inputs if t.datatype == "BYTES" and not t.optional]
+    free = [name for name in required if name in SPOKEN_TEXT_INPUTS or name not in inputs]
+    text_input = _the_one(spec, free, SPOKEN_TEXT_INPUTS, "text input")
+    if text_input in inputs:
+        raise InputError(f"{text_input} is given twice: it is the input that takes the text")
+    declared = {tensor.name for tensor in spec.inputs}
+    lengths = {
+        length: to_array(inputs[audio], "FP32").size
+        for audio, length in LENGTH_INPUTS.items()
+        if inputs.get(audio) is not None and length in declared
+    }
+    return {text_input: text, **lengths, **inputs}
 
-    def __init__(self, spec: ModelSpec, sample_rate: int | None) -> None:
-        texts = [t.name for t in spec.inputs if t.datatype == "BYTES" and not t.optional]
+
+class SpeechDecoder:
+    """Reads a model's responses, and cross-fades them where they overlap."""
+
+    def __init__(self, spec: ModelSpec, sample_rate: int | None, overlap: float | None) -> None:
+        convention = speech_convention(spec)
+        if sample_rate is not None:
+            check_count("sample_rate", sample_rate, 1)
         sounds = [
             t.name
             for t in spec.outputs
-            if t.datatype in {*FLOATS, "INT16"} and t.name not in _RATE_OUTPUTS
+            if t.datatype in {*FLOATS, "INT16"} and t.name not in RATE_OUTPUTS
         ]
-        self.text_input = _the_one(spec, texts, "text", "text input")
-        self._audio_output = _the_one(spec, sounds, "audio", "audio output")
-        self._rate_output = next((t.name for t in spec.outputs if t.name in _RATE_OUTPUTS), "")
-        self._asked_rate = self._rate = sample_rate
-        if not self._rate_output and sample_rate is None:
+        self._audio_output = _the_one(spec, sounds, AUDIO_OUTPUTS, "audio output")
+        self._rate_output = next((t.name for t in spec.outputs if t.name in RATE_OUTPUTS), "")
+        self.outputs_read = (self._audio_output, self._rate_output)
+        self._asked_rate, self._rate = sample_rate, sample_rate or convention.sample_rate
+        if not self._rate_output and self._rate is None:
             raise InputError(f"model {spec.name!r} does not say its sample rate: pass sample_rate=")
+        if overlap is None:
+            overlap = _configured_overlap(spec, convention)
+        elif not (isinstance(overlap, int | float) and 0 <= overlap < math.inf):
+            raise InputError(f"overlap must be a number of seconds from 0 up, not {overlap!r}")
+        self._overlap, self._tail = overlap, torch.empty(0)
 
     def feed(self, outputs: Mapping[str, Any]) -> AudioChunk | None:
+        """The new audio in one response, whose outputs go by the model's names."""
         if self._rate_output in outputs:
             self._rate = int(outputs[self._rate_output].reshape(-1)[0])
             if self._asked_rate not in (None, self._rate):
@@ -62,8 +99,17 @@ class SpeechDecoder:
             raise InputError(
                 f"audio of shape {list(audio.shape)} is not mono: read it with stream()"
             )
-        scale = 1 if audio.is_floating_point() else _FULL_SCALE
-        return AudioChunk(audio.reshape(-1).float() / scale, self._rate)
+        samples = audio.reshape(-1).float() / (1 if audio.is_floating_point() else _FULL_SCALE)
+        if shared := round(self._overlap * self._rate):
+            samples = _cross_fade(self._tail.to(samples.device), samples)
+            samples, self._tail = samples[:-shared], samples[-shared:]
+        return self._chunk(samples)
+
+    def finish(self) -> AudioChunk | None:
+        return self._chunk(self._tail)
+
+    def _chunk(self, samples: torch.Tensor) -> AudioChunk | None:
+        return AudioChunk(samples, self._rate) if self._rate and len(samples) else None
 
 
 def write_wav(chunks: Iterable[AudioChunk], path: str | os.PathLike[str]) -> float:
@@ -74,23 +120,53 @@ def write_wav(chunks: Iterable[AudioChunk], path: str | os.PathLike[str]) -> flo
     remaining = iter(chunks)
     if (first := next(remaining, None)) is None:
         raise InputError("there is no audio to write")
-    with Path(path).open("wb") as file, wave.open(file, "wb") as wav:
-        wav.setparams((1, 2, first.sample_rate, 0, "NONE", ""))
-        for chunk in chain([first], remaining):
-            if chunk.sample_rate != first.sample_rate:
-                raise InputError(
-                    f"the sample rate changed from {first.sample_rate} to {chunk.sample_rate}"
-                )
+    with Path(path).open("wb") as file:
+        return _write(chain([first], remaining), first.sample_rate, file)
+
+
+def wav_bytes(audio: AudioChunk) -> bytes:
+    """The file that `write_wav` would write."""
+    _write([audio], audio.sample_rate, file := io.BytesIO())
+    return file.getvalue()
+
+
+def _write(chunks: Iterable[AudioChunk], rate: int, file: BinaryIO) -> float:
+    with wave.open(file, "wb") as wav:
+        wav.setparams((1, 2, rate, 0, "NONE", ""))
+        for chunk in chunks:
+            if chunk.sample_rate != rate:
+                raise InputError(f"the sample rate changed from {rate} to {chunk.sample_rate}")
             levels = (
                 (chunk.samples.float() * _FULL_SCALE).round().clamp(-_FULL_SCALE, _FULL_SCALE - 1)
             )
             wav.writeframes(levels.to(torch.int16).numpy(force=True).tobytes())
             file.flush()
-        return wav.getnframes() / first.sample_rate
+        return wav.getnframes() / rate
 
 
-def _the_one(spec: ModelSpec, names: list[str], usual: str, what: str) -> str:
-    if usual in names or len(names) == 1:
-        return usual if usual in names else names[0]
-    found = f"it could be {' or '.join(names)}" if names else "it has none"
-    raise InputError(f"cannot tell the {what} of model {spec.name!r}, as {found}: use stream()")
+def _cross_fade(tail: torch.Tensor, samples: torch.Tensor) -> torch.Tensor:
+    """Join the end of one chunk to the next, whose start repeats it."""
+    size = min(len(tail), len(samples))
+    rising = torch.linspace(0, 1, size, device=samples.device)
+    return torch.cat([torch.lerp(tail[:size], samples[:size], rising), tail[size:], samples[size:]])
+
+
+def _configured_overlap(spec: ModelSpec, convention: SpeechConvention) -> float:
+    if not (convention.overlap_parameter and spec.decoupled):
+        return 0.0
+    setting = spec.parameters[convention.overlap_parameter]
+    try:
+        return math.ceil(float(setting) * convention.frame_rate) / convention.frame_rate
+    except (ValueError, OverflowError):
+        raise InputError(
+            f"the config of model {spec.name!r} has {setting!r} for "
+            f"{convention.overlap_parameter}: pass overlap= in seconds"
+        ) from None
+
+
+def _the_one(spec: ModelSpec, names: list[str], usual: tuple[str, ...], what: str) -> str:
+    found = [name for name in usual if name in names]
+    if found or len(names) == 1:
+        return (found or names)[0]
+    choice = f"it could be {' or '.join(names)}" if names else "it has none"
+    raise InputError(f"cannot tell the {what} of model {spec.name!r}, as {choice}: use stream()")

@@ -1,12 +1,22 @@
 """A language model's responses as text and counts."""
 
 import codecs
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastnn_client._values.errors import InputError, ProtocolError
+
+_HALF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}".encode()
+_FIGURES = (
+    "finish_reason",
+    "prompt_tokens",
+    "num_input_tokens",
+    "completion_tokens",
+    "num_output_tokens",
+    "total_tokens",
+)
 
 
 @dataclass
@@ -28,41 +38,70 @@ class Completion:
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     total_tokens: int | None = None
-    time_to_first_piece: float | None = None
-    tokens_per_second: float | None = None
+    time_to_first_piece: float | None = field(default=None, compare=False)
+    tokens_per_second: float | None = field(default=None, compare=False)
+
+
+class Reading(NamedTuple):
+    """How to read the responses to one prompt.
+
+    Attributes:
+        text_output: The output that holds the text.
+        cumulative: Whether each response repeats the text so far.
+        echoes: The forms of the prompt to take off the start of the answer.
+        stops: The strings at which the model was told to stop.
+    """
+
+    text_output: str
+    cumulative: bool = False
+    echoes: Sequence[str] = ()
+    stops: Sequence[str] = ()
 
 
 class TextDecoder:
     """Keeps `completion` up to date, and gives out whole characters only."""
 
-    def __init__(self, completion: Completion, text_output: str, cumulative: bool) -> None:
-        self._completion, self._text_output, self._cumulative = completion, text_output, cumulative
+    def __init__(self, completion: Completion, reading: Reading) -> None:
+        self.outputs_read = (reading.text_output, *_FIGURES)
+        self._completion, self._reading = completion, reading
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._so_far = self._held = b""
+        self._echoes = [echo.encode() for echo in reading.echoes]
+        stops = [stop.encode() for stop in reading.stops]
+        self._stop_starts = [stop[:size] for stop in stops for size in range(1, len(stop) + 1)]
         self._started = perf_counter()
 
     def feed(self, outputs: Mapping[str, Any]) -> str:
         """The new text in one response, whose outputs go by the model's names."""
         self._count(outputs)
-        raw = _single(outputs, self._text_output)
+        raw = _single(outputs, self._reading.text_output)
         if raw is None:
             return ""
-        return self._add(self._utf8.decode(self._unseen(raw) if self._cumulative else raw))
+        raw = raw.removeprefix(next(filter(raw.startswith, self._echoes), b""))
+        if self._reading.cumulative:
+            raw = self._unseen(raw)
+        else:
+            self._echoes = []
+        return self._add(self._utf8.decode(raw))
 
     def finish(self) -> str:
         return self._add(self._utf8.decode(self._held, final=True))
 
     def _unseen(self, whole: bytes) -> bytes:
-        # Half a character is decoded as U+FFFD, which the next response takes back.
+        """What is new in cumulative text, less the end that the next response may take back."""
         settled = whole
-        while settled.endswith(mark := "\ufffd".encode()):
-            settled = settled[: -len(mark)]
+        while settled.endswith(_HALF_A_CHARACTER):
+            settled = settled.removesuffix(_HALF_A_CHARACTER)
         if not settled.startswith(self._so_far):
             raise ProtocolError(
-                "cumulative=True, but a response does not begin with the text before it"
+                "the text should be cumulative, but a response does not begin with the text "
+                "before it: pass cumulative=False if each holds only its own piece"
             )
-        new, self._so_far, self._held = settled[len(self._so_far) :], settled, whole[len(settled) :]
-        return new
+        # A backend trims a stop string off once it is whole.
+        begun = max(map(len, filter(settled.endswith, self._stop_starts)), default=0)
+        start, end = len(self._so_far), max(len(self._so_far), len(settled) - begun)
+        self._so_far, self._held = whole[:end], whole[end:]
+        return whole[start:end]
 
     def _add(self, piece: str) -> str:
         if piece and self._completion.time_to_first_piece is None:
@@ -82,9 +121,7 @@ class TextDecoder:
                 done.prompt_tokens = int(count)
         if (count := _single(outputs, "completion_tokens")) is not None:
             done.completion_tokens = int(count)
-        elif (
-            count := _single(outputs, "num_output_tokens")
-        ) is not None:  # for this response alone
+        elif (count := _single(outputs, "num_output_tokens")) is not None:  # of this response
             done.completion_tokens = (done.completion_tokens or 0) + int(count)
         if (count := _single(outputs, "total_tokens")) is not None:
             done.total_tokens = int(count)
