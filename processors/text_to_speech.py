@@ -1,0 +1,75 @@
+"""Speech from text."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from typing_extensions import Self, Unpack
+
+from fastnn_client._generation.options import SpeakOptions
+from fastnn_client._generation.speech import AudioChunk, wav_bytes
+from fastnn_client._values.errors import InputError
+from fastnn_client.processors._shared.base import Attachment, Described, Processor
+from fastnn_client.processors._shared.batches import Row
+from fastnn_client.processors._shared.cells import clean_text, exact_text
+from fastnn_client.processors._shared.example_errors import require_text
+from fastnn_client.processors._shared.file_columns import TEXT_NAMES, CellReader, FileColumns
+
+
+class TextToSpeechProcessor(Processor[AudioChunk]):
+    """Sends a `text` through `speak`. The result is all its audio, as one `AudioChunk`.
+
+    An example is a text, or a mapping with that key. A line of `fastnn predict` has the `text`
+    and the path of its `audio`, so the file is a manifest that a recogniser can be scored on.
+
+    Args:
+        **options: The keywords of `speak`.
+    """
+
+    task = "text-to-speech"
+    bare_key = "text"
+    single_row = True
+    sent_as = "speak"
+    file_columns = FileColumns(inputs={"text": f"{TEXT_NAMES} transcript transcription prompt"})
+
+    def __init__(self, **options: Unpack[SpeakOptions]) -> None:
+        for name in options.keys() - SpeakOptions.__annotations__.keys():
+            known = ", ".join(SpeakOptions.__annotations__)
+            raise InputError(f"speak has no option {name!r}; it has {known}")
+        self.options: dict[str, Any] = dict(options)
+
+    @classmethod
+    def from_pretrained(cls, checkpoint: str | os.PathLike[str], **options: Any) -> Self:
+        """Build the processor. The server holds the voice, so the checkpoint is not read."""
+        return cls(**options)
+
+    @classmethod
+    def from_client(cls, client: Described, **options: Any) -> Self:
+        """Build the processor for a served model, which need record no checkpoint."""
+        return cls(**options).for_model(client)
+
+    @classmethod
+    def read_row(cls, cells: Mapping[str, Any], reader: CellReader) -> dict[str, Any]:
+        return {"text": clean_text(cells["text"], "text")}
+
+    def encode(self, example: Mapping[str, Any]) -> Row:
+        return Row({**self.options, "text": exact_text(require_text(example, "text"), "text")})
+
+    def decode(self, outputs: Sequence[Mapping[str, Any]], rows: Sequence[Row]) -> AudioChunk:
+        chunks: list[AudioChunk] = outputs[0]["chunks"]
+        if not chunks:
+            raise InputError(f"the model gave no audio for {rows[0]['text']!r:.80}")
+        if len(rates := {chunk.sample_rate for chunk in chunks}) > 1:
+            raise InputError(f"the model spoke at several sample rates: {sorted(rates)}")
+        return AudioChunk(torch.cat([chunk.samples for chunk in chunks]), rates.pop())
+
+    def same_prediction(self, first: AudioChunk, second: AudioChunk) -> bool:
+        return first.sample_rate == second.sample_rate and first.samples.equal(second.samples)
+
+    def prediction_fields(self, example: Any, result: AudioChunk) -> dict[str, Any]:
+        return {
+            "audio": Attachment(".wav", wav_bytes(result)),
+            "text": example["text"],
+            "duration": round(len(result.samples) / result.sample_rate, 3),
+        }
