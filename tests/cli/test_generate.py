@@ -5,17 +5,12 @@ import sys
 import wave
 
 import pytest
-from client.test_generate import SIGNATURES
-from client.zoo import DECOUPLED, write_model
-
-from fastnn_client import LocalTriton
+from client.signatures import serve_signatures
 
 
 @pytest.fixture(scope="module")
 def parrot(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("parrot")
-    write_model(folder, "llm", "parrot", *SIGNATURES["vllm"], DECOUPLED)
-    with LocalTriton(folder) as server:
+    with serve_signatures(tmp_path_factory.mktemp("parrot"), ["vllm"]) as server:
         yield server
 
 
@@ -24,11 +19,13 @@ def test_every_flag_reaches_the_model(fastnn, parrot, protocol):
     options = {"max_tokens": 9, "temperature": 0.5, "top_k": 3, "top_p": 0.75, "seed": 7}
     options["frequency_penalty"] = 0.25
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    flags += ["--stop=a", "--stop=b", "--parameter=lora_name=mine", "--parameter=min_p=0.1"]
+    options |= {"stop": ["a", "b"], "lora_name": "mine", "min_p": 0.1}
     url = getattr(parrot, f"{protocol}_url")
-    run = fastnn("generate", "Hi 🙂", "--url", url, "--stop", "a", "--stop", "b", *flags)
+    run = fastnn("generate", "Hi 🙂", "--url", url, "-m", "vllm", *flags)
     sent = json.loads(run.out)
     assert sent["text_input"] == ["Hi 🙂"]
-    assert json.loads(sent["sampling_parameters"][0]) == {**options, "stop": ["a", "b"]}
+    assert json.loads(sent["sampling_parameters"][0]) == options
     assert run.err.startswith("finish reason: length, 5 prompt tokens")
 
 
@@ -36,14 +33,17 @@ def test_every_flag_reaches_the_model(fastnn, parrot, protocol):
     ("arguments", "message"),
     [
         (["generate", "What?", "--image", "absent.png"], "absent.png"),
-        (["generate", "Hi", "--model", "simple"], "no text model"),
+        (["generate", "Hi", "--parameter", "lora_name"], "NAME=VALUE"),
         (["speak", " "], "no text"),
         (["speak", "Hi", "-o", "absent/a.wav"], "--output"),
-        (["speak", "Hi", "--model", "simple"], "cannot tell the text input"),
     ],
 )
 def test_a_mistake_is_one_line(fastnn, arguments, message):
     assert message in fastnn(*arguments).failure()
+
+
+def test_a_model_of_another_kind_is_named(fastnn, parrot):
+    assert "cannot tell the audio" in fastnn("speak", "Hi", "-m", "vllm", "-u", parrot.http_url).failure()
 
 
 @pytest.mark.full
@@ -67,5 +67,6 @@ def test_speak_writes_a_wav(fastnn):
 
 def test_text_that_the_locale_lacks_is_escaped(parrot):
     command = [sys.executable, "-m", "fastnn_client", "generate", "café", "-u", parrot.http_url]
+    command += ["-m", "vllm"]
     variables = {**os.environ, "PYTHONIOENCODING": "ascii"}
     assert rb"caf\xe9" in subprocess.check_output(command, env=variables)

@@ -25,13 +25,20 @@ class TritonPythonModel:
     def responses(self, request):
         got = {tensor.name(): tensor.as_numpy().tolist() for tensor in request.inputs()}
         text = json.dumps(got, ensure_ascii=False, default=self.readable).encode()
-        size = 7 if got.get("stream") in ([True], [[True]]) else len(text)
+        streams = np.all(got.get("stream", got.get("streaming", False)))
+        if not streams and "bad_words" in got and "exclude_input_in_output" not in got:
+            text = got["text_input"][0][0].replace(b"<s>", b"") + text  # as old TensorRT-LLM does
+        size = 7 if streams else len(text)
         ends = range(size, len(text) + size, size)
-        if json.loads(request.parameters()).get("accumulate"):
-            pieces = [text[:end].decode(errors="replace").encode() for end in ends]
+        pieces = [text[end - size : end] for end in ends]
+        if "streaming" in got or "accumulate_tokens" in self.config["parameters"]:
+            texts = [text[:end].decode(errors="replace").encode() for end in ends]
         else:
-            pieces = [text[end - size : end] for end in ends]
-        return [self.response(p, i == len(pieces) - 1, got) for i, p in enumerate(pieces)]
+            texts = pieces
+        return [
+            self.response(said, len(piece), number == len(pieces), got)
+            for number, (said, piece) in enumerate(zip(texts, pieces, strict=True), 1)
+        ]
 
     def readable(self, raw):
         try:
@@ -39,7 +46,7 @@ class TritonPythonModel:
         except UnicodeDecodeError:
             return {"hex": raw.hex()}
 
-    def response(self, piece, is_last, got):
+    def response(self, piece, tokens, is_last, got):
         values = {next(iter(self.outputs)): piece}
         if "total_tokens" in self.outputs:
             values |= {"prompt_tokens": 11, "completion_tokens": 4, "total_tokens": 15}
@@ -49,7 +56,9 @@ class TritonPythonModel:
         if got.get("return_num_input_tokens"):
             values["num_input_tokens"] = 5
         if got.get("return_num_output_tokens"):
-            values["num_output_tokens"] = len(piece)
+            values["num_output_tokens"] = tokens
+        if "output_log_probs" in self.outputs:  # TensorRT-LLM sends what nobody asked for
+            values["output_log_probs"] = [[0.0, 0.0]]
         return pb_utils.InferenceResponse(
             [
                 pb_utils.Tensor(name, np.array([value], self.numpy_type(name)))
