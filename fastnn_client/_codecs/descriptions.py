@@ -1,5 +1,6 @@
 """A model's metadata and config as one `ModelSpec`."""
 
+import re
 from typing import Any
 
 from fastnn_client._values.errors import ProtocolError
@@ -7,7 +8,7 @@ from fastnn_client._values.spec import ModelSpec, TensorSpec
 
 
 def read_spec(name: str, metadata: dict[str, Any], config: dict[str, Any] | None) -> ModelSpec:
-    """`config` is `None` where the server restricts it."""
+    """`config` is `None` where the server restricts it or, not being Triton, has none."""
     shown = config or {}
     try:
         batching = shown.get("sequence_batching")
@@ -15,7 +16,7 @@ def read_spec(name: str, metadata: dict[str, Any], config: dict[str, Any] | None
         return ModelSpec(
             name=name,
             versions=read_versions(metadata),
-            platform=str(metadata.get("platform", "")),
+            platform=str(metadata.get("platform") or ""),
             inputs=_tensors(metadata["inputs"], shown.get("input", ())),
             outputs=_tensors(metadata["outputs"], shown.get("output", ())),
             max_batch_size=None if config is None else int(shown.get("max_batch_size", 0)),
@@ -37,16 +38,21 @@ def read_spec(name: str, metadata: dict[str, Any], config: dict[str, Any] | None
 
 def read_versions(metadata: dict[str, Any]) -> tuple[str, ...]:
     """The versions that are ready, oldest first."""
-    try:
-        return tuple(map(str, sorted(map(int, metadata.get("versions", ())))))
-    except (TypeError, ValueError, OverflowError):
-        raise ProtocolError(f"a model's versions are malformed: {metadata['versions']!r}") from None
+    versions = metadata.get("versions") or []
+    if not isinstance(versions, list) or not all(type(v) in (str, int) for v in versions):
+        raise ProtocolError(f"a model's versions are malformed: {str(versions)[:300]}")
+    # Triton numbers them. Other servers have names, such as v0.10.1, whose numbers count too.
+    return tuple(sorted(map(str, versions), key=lambda v: re.sub(r"\d+", _padded, v)))
+
+
+def _padded(number: re.Match[str]) -> str:
+    return number[0].zfill(20)
 
 
 def _tensors(listed: Any, configured: Any) -> tuple[TensorSpec, ...]:
     by_name = {entry["name"]: entry for entry in configured}
     tensors = []
-    for entry in listed:
+    for entry in listed or ():
         config = by_name.get(entry["name"], {})
         is_shape = bool(config.get("is_shape_tensor"))
         # The metadata gives a shape tensor a batch axis that it does not have.

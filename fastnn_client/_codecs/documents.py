@@ -2,6 +2,7 @@
 
 import json
 import math
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -54,15 +55,25 @@ def json_values(tensor: Tensor) -> list[Any] | None:
 
 
 def tensor_from_json(layout: Layout, values: Any) -> Tensor:
+    for _ in layout.shape[1:]:  # the protocol lets data be nested, as its shape is
+        if isinstance(values, list) and values and all(type(row) is list for row in values):
+            values = list(chain.from_iterable(values))
+    return tensor_from_values(layout, values)
+
+
+def tensor_from_values(layout: Layout, values: Any) -> Tensor:
     name, datatype, shape, _ = layout
-    kinds = {str} if datatype == "BYTES" else {bool, int, float}
+    kinds = {str, bytes} if datatype == "BYTES" else {bool, int, float}
     try:
         if not isinstance(values, list) or len(values) != math.prod(shape):
             raise InputError(f"its data does not have the shape {list(shape)}")
         if not set(map(type, values)) <= kinds:
+            if datatype in FLOATS and None in values:
+                raise InputError("it holds null, which may be NaN or infinity: use gRPC (grpc://)")
             raise InputError("its data has values of another type")
         if datatype == "BYTES":
-            array = object_array([v.encode("utf-8", "surrogateescape") for v in values], shape)
+            raw = [v if type(v) is bytes else v.encode("utf-8", "surrogateescape") for v in values]
+            array = object_array(raw, shape)
         elif datatype in FLOATS or not values:
             array = cast(np.array(values, np.float64), datatype)
         else:

@@ -12,7 +12,8 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
-from fastnn_client._codecs.http import placement_parameters
+from fastnn_client._codecs.documents import tensor_from_values
+from fastnn_client._codecs.http import named_outputs, placement_parameters
 from fastnn_client._codecs.statuses import stream_error
 from fastnn_client._codecs.tensors import (
     Buffer,
@@ -23,7 +24,7 @@ from fastnn_client._codecs.tensors import (
     layout_of,
 )
 from fastnn_client._values.errors import ProtocolError
-from fastnn_client._values.messages import Parameters, Placement, Reply, Request
+from fastnn_client._values.messages import Parameters, Placement, Reply, Request, Tensor
 
 _RAW_INPUT_TAG = 0x3A  # field 7, length-delimited
 _RAW_OUTPUT_TAG = 0x32  # field 6
@@ -63,7 +64,7 @@ def encode_request(request: Request) -> list[Buffer]:
         header = _full_header(request, shapes)
     else:
         header = _plain_header(
-            request.spec.name, request.call.version, shapes, request.call.outputs
+            request.spec.name, request.call.version, shapes, named_outputs(request)
         )
     parts: list[Buffer] = [header]
     for tensor in request.inputs:
@@ -80,6 +81,8 @@ def decode_reply(message: Buffer, placed: Mapping[str, Placement]) -> Reply:
         outline = _read_outline(view)
     _, model, version, layouts, parameters, spans = outline
 
+    if layouts and not spans and not placed:
+        return Reply(model, version, _typed_outputs(view, layouts), parameters)
     if placed and len(spans) < len(layouts):  # servers differ on whether placed outputs get a field
         unplaced = iter(spans)
         spans = [_NO_SPAN if o.name in placed else next(unplaced, _NO_SPAN) for o in layouts]
@@ -132,10 +135,7 @@ def _plain_header(
 
 
 def _full_header(request: Request, shapes: tuple[Any, ...]) -> bytes:
-    outputs = request.call.outputs
-    if request.placed_outputs and not outputs:
-        outputs = tuple(output.name for output in request.spec.outputs)
-    header = _header(request.spec.name, request.call.version, shapes, outputs)
+    header = _header(request.spec.name, request.call.version, shapes, named_outputs(request))
     _set_parameters(header, request.call.parameters)
     for entries, placed in (
         (header.inputs, request.placed_inputs),
@@ -153,6 +153,15 @@ def _set_parameters(message: Any, parameters: Parameters) -> None:
         if isinstance(value, int) and value >= 2**63:
             field = "uint64_param"
         setattr(message.parameters[name], field, value)
+
+
+def _typed_outputs(view: memoryview, layouts: tuple[Layout, ...]) -> tuple[Tensor, ...]:
+    """Outputs whose elements are in `contents`, which the protocol allows in place of raw bytes."""
+    outputs = service_pb2.ModelInferResponse.FromString(bytes(view)).outputs
+    return tuple(
+        tensor_from_values(layout, [v for _, field in output.contents.ListFields() for v in field])
+        for layout, output in zip(layouts, outputs, strict=True)
+    )
 
 
 def _read_outline(view: memoryview) -> _Outline:

@@ -22,6 +22,9 @@ def decode_answer(query: Query, raw: bytes) -> Answer:
     plain = _plain(response)
     if query.method == "ModelConfig":
         plain = plain.get("config", {})
+    elif query.method == "RepositoryIndex":
+        for model in plain["models"]:
+            model["state"] = model["state"].removeprefix("State.")  # as MLServer writes it
     elif query.method == "SystemSharedMemoryStatus":
         plain = {"regions": list(plain["regions"].values())}
     return Answer(plain, response)

@@ -4,12 +4,14 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+import numpy as np
+
 from fastnn_client._codecs.documents import json_values, read_object, write_json
 from fastnn_client._codecs.tensors import Buffer, Layout, encode_tensor, layout_of
 from fastnn_client._rules.splitting import wire_size
 from fastnn_client._values import limits
-from fastnn_client._values.datatypes import HALF_FLOATS
-from fastnn_client._values.errors import ProtocolError
+from fastnn_client._values.datatypes import FLOATS, HALF_FLOATS
+from fastnn_client._values.errors import InputError, ProtocolError
 from fastnn_client._values.messages import Parameters, Placement, Reply, Request
 
 _REMEMBERED_HEADER_BYTES = 4096
@@ -32,7 +34,9 @@ class Header(NamedTuple):
 
 @lru_cache(maxsize=256)
 def model_path(name: str, version: str = "") -> str:
-    return f"/v2/models/{quote(name, safe='')}" + (f"/versions/{version}" if version else "")
+    return f"/v2/models/{quote(name, safe='')}" + (
+        f"/versions/{quote(version, safe='')}" if version else ""
+    )
 
 
 def encode_request(request: Request) -> list[Buffer]:
@@ -57,7 +61,7 @@ def encode_request(request: Request) -> list[Buffer]:
         "inputs": inputs,
         "parameters": {**request.call.parameters, "binary_data_output": request.call.binary},
     }
-    if request.call.outputs or request.placed_outputs or not request.call.binary:
+    if names := named_outputs(request, always=not request.call.binary):
         header["outputs"] = [
             {
                 "name": output.name,
@@ -66,9 +70,36 @@ def encode_request(request: Request) -> list[Buffer]:
                 else {"binary_data": request.call.binary or output.datatype in HALF_FLOATS},
             }
             for output in request.spec.outputs
-            if not request.call.outputs or output.name in request.call.outputs
+            if output.name in names
         ]
     return [write_json(header), *buffers]
+
+
+def encode_plain_json(request: Request) -> bytes:
+    """The body for a server that lacks the extension for binary tensors."""
+    inputs = []
+    for tensor in request.inputs:
+        values = tensor.array.ravel().tolist() if tensor.datatype == "FP16" else json_values(tensor)
+        if values is None or (tensor.datatype in FLOATS and not np.isfinite(tensor.array).all()):
+            raise InputError(
+                f"this server takes only JSON over HTTP, which cannot hold input {tensor.name!r} "
+                "(BF16, NaN, infinity, or bytes that are not text): use gRPC (grpc://)"
+            )
+        name, datatype, array = tensor
+        inputs.append({"name": name, "datatype": datatype, "shape": array.shape, "data": values})
+    document: dict[str, Any] = {"inputs": inputs}
+    if names := named_outputs(request):
+        document["outputs"] = [{"name": name} for name in names]
+    if request.call.parameters:
+        document["parameters"] = dict(request.call.parameters)
+    return write_json(document)
+
+
+def named_outputs(request: Request, *, always: bool = False) -> tuple[str, ...]:
+    """The outputs to ask for by name. Triton takes none for all, but other servers choose."""
+    if always or request.placed_outputs or not request.spec.config_known:
+        return request.call.outputs or tuple(output.name for output in request.spec.outputs)
+    return request.call.outputs
 
 
 def placement_parameters(placement: Placement) -> Parameters:
@@ -90,12 +121,12 @@ def _decode_header(raw: bytes) -> Header:
         entries = tuple(
             Entry(
                 layout_of(output["name"], output["datatype"], output["shape"]),
-                output.get("parameters", {}).get("binary_data_size"),
+                (output.get("parameters") or {}).get("binary_data_size"),
                 output.get("data"),
             )
             for output in document["outputs"]
         )
-        parameters = dict(document.get("parameters", {}))
+        parameters = {k: v for k, v in (document.get("parameters") or {}).items() if v is not None}
     except (KeyError, TypeError, AttributeError, ValueError):
         raise ProtocolError(
             f"the reply is no inference response: {str(document)[:300]!r}"
@@ -110,7 +141,7 @@ def _decode_header(raw: bytes) -> Header:
             )
     if sum(entry.binary_size or 0 for entry in entries) > limits.MESSAGE_BYTES:
         raise ProtocolError(f"the reply is over the limit of {limits.MESSAGE_BYTES} bytes")
-    model, version = document.get("model_name", ""), document.get("model_version", "")
+    model, version = document.get("model_name") or "", document.get("model_version") or ""
     return Header(str(model), str(version), entries, parameters)
 
 

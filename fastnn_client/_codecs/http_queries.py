@@ -1,5 +1,6 @@
 """The control plane over HTTP."""
 
+from typing import Any
 from urllib.parse import quote
 
 from fastnn_client._codecs.documents import read_json, write_json
@@ -10,6 +11,7 @@ from fastnn_client._values.messages import Answer, Query
 _ROUTES = {
     "ServerLive": ("GET", "/v2/health/live"),
     "ServerReady": ("GET", "/v2/health/ready"),
+    "ServerMetadata": ("GET", "/v2"),
     "ModelReady": ("GET", "{model}/ready"),
     "ModelMetadata": ("GET", "{model}"),
     "ModelConfig": ("GET", "{model}/config"),
@@ -33,7 +35,13 @@ def encode_query(query: Query) -> tuple[str, str, bytes]:
     model = model_path(name, fields.pop("version", "")).rstrip("/")
     verb, route = _ROUTES[query.method]
     path = route.format(model=model, name=quote(name, safe=""))
-    return verb, path, write_json(fields) if fields else b""
+    return verb, path, write_json(fields) if verb == "POST" else b""
+
+
+def takes_binary(server: dict[str, Any]) -> bool:
+    """Whether a server with this metadata has the extension for binary tensors."""
+    # KServe has it, and does not list it.
+    return "binary_tensor_data" in str(server.get("extensions")) or server.get("name") == "kserve"
 
 
 def is_answer(query: Query, status: int) -> bool:

@@ -4,14 +4,12 @@ Triton 2.51 crashes when a cancel meets the end of its request. So a caller neve
 abandons the call, which is read on in the background and cancelled only if it stays open.
 """
 
-import asyncio
-import contextlib
-from collections.abc import Callable
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from time import monotonic
 from typing import Any
 
 from fastnn_client._transports.deadline import Deadline
+from fastnn_client._transports.mailbox import Mailbox
 from fastnn_client._values.errors import TransportError
 
 GRACE_SECONDS = 0.1  # for an abandoned call to end by itself
@@ -32,25 +30,18 @@ class CallFailed(Exception):
 
 
 class Call:
-    """Hands messages from grpcio's side to the caller. `None` follows the last.
-
-    It takes no lock, so that Ctrl-C or a finalizer can cut in anywhere.
-    """
+    """Hands messages from grpcio's side to the caller. `None` follows the last."""
 
     def __init__(self, size: int) -> None:
         self.size = size  # of the request
         self.rpc: Any = None
         self.cancel_at: float | None = None
-        self._messages: SimpleQueue[bytes | Exception | None] = SimpleQueue()
-        self._wake_task: Callable[[], object] | None = None
+        self._messages: Mailbox[bytes | Exception | None] = Mailbox()
         self._room: SimpleQueue[None] | None = None
         self._delivered = self._taken = 0
 
     def deliver(self, message: bytes | Exception | None) -> None:
         self._messages.put(message)
-        if wake := self._wake_task:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                wake()
 
     def deliver_when_there_is_room(self, message: bytes) -> None:
         """Hold the reading thread back while the caller is far behind."""
@@ -71,40 +62,11 @@ class Call:
             if room := self._room:
                 room.put(None)
 
-    async def take_blocking(self, deadline: Deadline) -> bytes | None:
-        while True:
-            seconds = deadline.remaining()
-            try:
-                return self._opened(self._messages.get(timeout=seconds))
-            except Empty:
-                continue
-
-    async def take_suspending(self, deadline: Deadline) -> bytes | None:
-        while self._messages.empty():
-            await self._arrival(deadline.remaining())
-        return self._opened(self._messages.get())
-
-    async def _arrival(self, seconds: float) -> None:
-        loop = asyncio.get_running_loop()
-        arrival = loop.create_future()
-        timer = loop.call_later(seconds, _resolve, arrival)
-        self._wake_task = lambda: loop.call_soon_threadsafe(_resolve, arrival)
-        try:
-            if self._messages.empty():
-                await arrival
-        finally:
-            self._wake_task = None
-            timer.cancel()
-
-    def _opened(self, message: bytes | Exception | None) -> bytes | None:
+    async def take(self, deadline: Deadline, blocks: bool) -> bytes | None:
+        message = await self._messages.get(deadline, blocks)
         if isinstance(message, Exception):
             raise message
         self._taken += len(message or b"") + _BYTES_PER_MESSAGE
         if room := self._room:
             room.put(None)
         return message
-
-
-def _resolve(future: "asyncio.Future[None]") -> None:
-    if not future.done():
-        future.set_result(None)

@@ -5,7 +5,7 @@ cancelled or its loop ends, which Triton may not survive: see `grpc_calls`.
 """
 
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -20,8 +20,6 @@ from fastnn_client._transports.tls import pem_files
 from fastnn_client._values import limits
 from fastnn_client._values.endpoint import Endpoint
 from fastnn_client._values.errors import TransportError
-
-Take = Callable[[Call, Deadline], Awaitable[bytes | None]]
 
 _LARGE_BYTES = 2**20
 _SHORT_TIMEOUT_SECONDS = 10 * GRACE_SECONDS
@@ -54,10 +52,12 @@ _OPTIONS: list[tuple[str, int | str]] = [
 class Messages:
     """The caller's hold on a call. Closing it, dropping it or a cancellation abandons the call."""
 
-    def __init__(self, connection: Connection, call: Call, take: Take, deadline: Deadline) -> None:
+    def __init__(
+        self, connection: Connection, call: Call, blocks: bool, deadline: Deadline
+    ) -> None:
         self._abandon = partial(connection.abandon, call)
         self._cancellation = deadline.cancellation
-        self.read = partial(take, call)
+        self.read = partial(call.take, blocks=blocks)
         if self._cancellation:
             self._cancellation.watch(self._abandon)
 
@@ -79,7 +79,7 @@ class Messages:
 class Channel:
     """Connects when it is needed, and again after a connection was given up."""
 
-    _take: Take
+    _blocks: bool
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._connections: dict[str, Connection] = {}
@@ -96,7 +96,7 @@ class Channel:
         """Send one message and half-close, so that the call ends when the answers do."""
         connection = self._connection()
         call = connection.start_reading(path, body, headers)
-        return Messages(connection, call, type(self)._take, deadline)
+        return Messages(connection, call, self._blocks, deadline)
 
     async def close(self) -> None:
         self._close_connections()
@@ -119,7 +119,7 @@ class Channel:
         except BaseException:
             _drop_interrupted(connection)
             raise
-        return Messages(connection, call, type(self)._take, deadline)
+        return Messages(connection, call, self._blocks, deadline)
 
     def _connection(self, user: str = "any thread") -> Connection:
         connection = self._connections.get(user)
@@ -149,7 +149,7 @@ class BlockingChannel(Channel):
     So the main thread, which alone gets signals, enters grpcio only on a connection of its own.
     """
 
-    _take = Call.take_blocking
+    _blocks = True
 
     async def call(self, path: str, body: Body, headers: HeaderList, deadline: Deadline) -> bytes:
         seconds = deadline.remaining()
@@ -179,11 +179,11 @@ class BlockingChannel(Channel):
     ) -> Messages:
         connection = self._connection()
         call = connection.start_reading(path, body, headers, unary=True)
-        return Messages(connection, call, Call.take_blocking, deadline)
+        return Messages(connection, call, self._blocks, deadline)
 
 
 class AsyncChannel(Channel):
-    _take = Call.take_suspending
+    _blocks = False
 
     async def call(self, path: str, body: Body, headers: HeaderList, deadline: Deadline) -> bytes:
         deadline.remaining()

@@ -1,8 +1,7 @@
-"""The HTTP transport: a pool of connections, each used by one request at a time."""
+"""The HTTP transport."""
 
 import ssl
 from collections import deque
-from collections.abc import Awaitable, Callable
 from types import TracebackType
 
 from fastnn_client._codecs import events, http, http_queries
@@ -10,41 +9,42 @@ from fastnn_client._codecs.documents import tensor_from_json
 from fastnn_client._codecs.statuses import http_error
 from fastnn_client._codecs.tensors import Buffer, decode_placed, decode_tensor
 from fastnn_client._rules.arguments import HeaderList, Headers, current_headers, without_secrets
-from fastnn_client._transports.deadline import CONNECT_SECONDS, Deadline
+from fastnn_client._transports.deadline import Deadline
+from fastnn_client._transports.http_pool import ConnectionPool, Lease
 from fastnn_client._transports.http_response import Response
 from fastnn_client._transports.sockets import Socket
-from fastnn_client._transports.tls import ssl_context
 from fastnn_client._values import limits
 from fastnn_client._values.endpoint import Endpoint
 from fastnn_client._values.errors import (
-    ConnectError,
     FastNNError,
     ProtocolError,
-    RequestTimeout,
+    ServerError,
     TransportError,
+    Unavailable,
 )
 from fastnn_client._values.messages import Answer, Query, Reply, Request
 
-Connect = Callable[[Endpoint, ssl.SSLContext | None, Deadline], Awaitable[Socket]]
-
 _JOINED_BYTES = 2**17  # below this, a copy is cheaper than another packet
-_IDLE_CONNECTIONS = 64
 
 
 class HttpTransport:
-    def __init__(self, endpoint: Endpoint, headers: Headers, connect: Connect) -> None:
+    def __init__(self, endpoint: Endpoint, headers: Headers, blocks: bool) -> None:
         self.endpoint = endpoint
+        self.pool = ConnectionPool(endpoint, blocks)
         self._headers = headers
-        self._connect = connect
-        self._context = ssl_context(endpoint.tls) if endpoint.tls else None
-        self._idle: deque[Socket] = deque()
-        self._busy: set[Socket] = set()
-        self._closed = False
+        self._takes_binary: bool | None = None
 
     async def infer(self, request: Request, deadline: Deadline) -> Reply:
-        body = http.encode_request(request)
+        if "sequence_id" in request.call.parameters:  # a new connection may lead to another server
+            self.pool.keeps_idle_connections = True
+        # Only Triton has configs, and it always takes binary tensors.
+        if request.spec.config_known or await self._has_binary_extension(deadline):
+            body = http.encode_request(request)
+            lines = f"Inference-Header-Content-Length: {len(body[0])}\r\n"
+        else:
+            request = request._replace(call=request.call._replace(binary=False))
+            body, lines = [http.encode_plain_json(request)], ""
         path = http.model_path(request.spec.name, request.call.version) + "/infer"
-        lines = f"Inference-Header-Content-Length: {len(body[0])}\r\n"
         with await self._send("POST", path, lines, body, deadline) as response:
             await response.read_head(deadline)
             await _raise_for_status(response, deadline)
@@ -66,19 +66,18 @@ class HttpTransport:
             return http_queries.decode_answer(query, response.status, answer)
 
     async def close(self) -> None:
-        self._closed = True
-        for socket in list(self._busy):
-            socket.abort()
-        while idle := self._take_idle():
-            idle.close()
+        self.pool.close()
 
-    def give_back(self, socket: Socket, reusable: bool) -> None:
-        self._busy.discard(socket)
-        if reusable and not self._closed and len(self._idle) < _IDLE_CONNECTIONS:
-            self._idle.append(socket)
-        else:
-            socket.abort()  # closing alone would not do while a forked child holds a copy
-            socket.close()
+    async def _has_binary_extension(self, deadline: Deadline) -> bool:
+        if self._takes_binary is None:
+            try:
+                server = await self.ask(Query("ServerMetadata"), deadline)
+                self._takes_binary = http_queries.takes_binary(server.plain)
+            except Unavailable:
+                raise
+            except (ServerError, ProtocolError):  # a Triton that restricts this too
+                self._takes_binary = True
+        return self._takes_binary
 
     async def _send(
         self, verb: str, path: str, lines: str, body: list[Buffer], deadline: Deadline
@@ -96,47 +95,36 @@ class HttpTransport:
         ).encode()
         parts = [b"".join([head, *body])] if size < _JOINED_BYTES else [head + body[0], *body[1:]]
 
-        socket = self._take_idle() or await self._open(deadline)
-        self._busy.add(socket)
-        exchange = _Exchange(self, socket, headers, deadline)
+        lease, exchange = Lease(), None
         try:
+            socket = await self.pool.acquire(lease, deadline)
+            exchange = _Exchange(self, lease, socket, headers, deadline)
             for part in parts:
                 await socket.send(part, deadline)
-        except (ConnectionError, ssl.SSLError):
-            pass  # a server that refuses early may have said why: go on and read that
         except BaseException as error:
-            exchange.release(error)
-            raise
-        return exchange
-
-    def _take_idle(self) -> Socket | None:
-        while True:
-            try:
-                socket = self._idle.pop()
-            except IndexError:
-                return None
-            if socket.is_idle():
-                return socket
-            socket.close()
-
-    async def _open(self, deadline: Deadline) -> Socket:
-        step = deadline.within(CONNECT_SECONDS)
-        try:
-            return await self._connect(self.endpoint, self._context, step)
-        except OSError as error:
-            if isinstance(error, RequestTimeout) and step is deadline:
+            if exchange is None:
+                self.pool.release(lease, reusable=False)
                 raise
-            raise ConnectError(f"cannot connect to {self.endpoint}: {error}") from None
+            # A server that refuses early may have said why: go on and read that.
+            if not isinstance(error, ConnectionError | ssl.SSLError):
+                exchange.release(error)
+                raise
+        return exchange
 
 
 class _Exchange:
     """One request's hold on a connection. Leaving it frees that, and translates any failure."""
 
     def __init__(
-        self, transport: HttpTransport, socket: Socket, headers: HeaderList, deadline: Deadline
+        self,
+        transport: HttpTransport,
+        lease: Lease,
+        socket: Socket,
+        headers: HeaderList,
+        deadline: Deadline,
     ) -> None:
         self.response = Response(socket)
-        self._transport, self._headers = transport, headers
+        self._transport, self._lease, self._headers = transport, lease, headers
         self._cancellation = deadline.cancellation
         if self._cancellation:
             self._cancellation.watch(socket.abort)
@@ -158,7 +146,9 @@ class _Exchange:
         if self._cancellation:
             self._cancellation.unwatch(response.socket.abort)
             response.reusable &= not self._cancellation.cancelled
-        self._transport.give_back(response.socket, response.reusable)
+        self._transport.pool.release(self._lease, response.reusable)
+        if isinstance(error, TransportError | OSError) and not response.status:
+            self._transport.pool.discard_idle()  # what silenced this one may have taken them all
         if isinstance(error, FastNNError):
             error.args = (without_secrets(str(error), self._headers),)
         elif isinstance(error, OSError):

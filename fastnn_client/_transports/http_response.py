@@ -1,5 +1,7 @@
 """Reading one HTTP response from a socket. httptools does the parsing."""
 
+import sys
+
 import httptools
 import numpy as np
 
@@ -26,11 +28,10 @@ class Response:
         self._body = bytearray()
         self._start = b""
         self._unread: int | None = None  # of a body whose length is stated
-        self._complete = False
+        self._complete = self._is_second = False
 
     def on_message_begin(self) -> None:
-        if self.status:
-            raise ProtocolError("a second response came, to no request")
+        self._is_second = self.status > 0
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self.headers[name.lower()] = value
@@ -40,7 +41,7 @@ class Response:
         if (status := self._parser.get_status_code()) >= 200:
             self.status, self.reusable = status, self._parser.should_keep_alive()
             length = self.headers.get(b"content-length")
-            self._unread = None if length is None else int(length)
+            self._unread = None if length is None else int(length.strip().lstrip(b"0") or 0)
 
     def on_body(self, piece: bytes) -> None:
         self._body += piece
@@ -120,16 +121,29 @@ class Response:
     async def _fill(self, deadline: Deadline) -> int:
         data = await self.socket.receive(deadline)
         if data:
-            assert self._parser is not None
-            try:
-                self._parser.feed_data(data)
-            except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-                raise ProtocolError(f"the reply is not valid HTTP/1.1: {excerpt(data)}") from None
+            self._parse(data)
         elif self.status and not self.is_framed:
             self._complete = True
         else:
             raise self._cut()
         return len(data)
+
+    def _parse(self, data: bytes) -> None:
+        assert self._parser is not None
+        handled = sys.exc_info()[1]
+        try:
+            self._parser.feed_data(data)
+            is_valid = not self._is_second
+        except httptools.HttpParserCallbackError as error:
+            # No callback fails by itself: a signal's handler raised in one. Inside an `except`
+            # block, Python has replaced that exception with the one being handled.
+            cause = error.__context__
+            raise (KeyboardInterrupt() if cause is None or cause is handled else cause) from None
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            is_valid = False
+        if not is_valid:
+            self.reusable = False
+            raise ProtocolError(f"the reply is not valid HTTP/1.1: {excerpt(data)}")
 
     def _take(self, size: int) -> bytearray:
         taken = self._body[:size]

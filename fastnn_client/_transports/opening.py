@@ -26,8 +26,7 @@ def open_transport(endpoint: Endpoint, headers: Headers, io: IOMode) -> Transpor
         return GrpcTransport(endpoint, headers, channel(endpoint))
     from fastnn_client._transports.http import HttpTransport
 
-    socket = BlockingSocket if io.blocks else AsyncSocket
-    return HttpTransport(endpoint, headers, socket.connect)
+    return HttpTransport(endpoint, headers, io.blocks)
 
 
 async def find_protocol(endpoint: Endpoint, io: IOMode, deadline: Deadline) -> str:

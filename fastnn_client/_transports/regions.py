@@ -6,10 +6,13 @@ import mmap
 import os
 import re
 import secrets
+import shutil
 from functools import cache
 from pathlib import Path
 
 _FOLDER = Path("/dev/shm")
+_RESERVED_BYTES = 256 * 2**20
+_RESERVED_COPIES = 4
 
 
 class Region:
@@ -32,6 +35,12 @@ class Region:
     def unlink(self) -> None:
         """Once the server has it open, the file is not needed, and a crash must not leave it."""
         (_FOLDER / self.name).unlink(missing_ok=True)
+
+
+def has_room_for(size: int) -> bool:
+    """Whether a region would leave enough to the server, whose Python models copy tensors there."""
+    total, _, free = shutil.disk_usage(_FOLDER)
+    return free - size >= max(_RESERVED_COPIES * size, min(total // 2, _RESERVED_BYTES))
 
 
 def is_orphan(name: str) -> bool:

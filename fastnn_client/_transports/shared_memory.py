@@ -12,7 +12,7 @@ from fastnn_client._codecs.tensors import encode_tensor
 from fastnn_client._rules.splitting import wire_size
 from fastnn_client._transports.deadline import Deadline
 from fastnn_client._transports.interface import Replies, Transport
-from fastnn_client._transports.regions import Region, is_orphan, remove_orphan_files
+from fastnn_client._transports.regions import Region, has_room_for, is_orphan, remove_orphan_files
 from fastnn_client._values.datatypes import NUMPY_TYPES
 from fastnn_client._values.errors import FastNNError, ServerError, TransportError, Unavailable
 from fastnn_client._values.messages import Answer, Placement, Query, Reply, Request, Tensor
@@ -24,6 +24,7 @@ _SMALLEST_REGION = 2**16
 _SECONDS_TO_CLEAN_UP = 2.0
 _FORGOTTEN = re.compile(r"Unable to find (system )?shared memory region", re.IGNORECASE)
 _TOO_SMALL = re.compile(r"shared memory size specified .* should be at least", re.IGNORECASE)
+_STARVED = re.compile(r"Failed to increase the shared memory pool size", re.IGNORECASE)
 
 
 class SharedMemoryTransport:
@@ -33,10 +34,11 @@ class SharedMemoryTransport:
         self._inner, self._server = inner, server
         self._free: list[Region] = []
         self._registered: set[str] = set()
-        self._spoiled: set[str] = set()
+        self._retired: set[str] = set()
         self._seen_sizes: dict[str, int] = {}
+        self._warnings: set[str] = set()
         self._lock = threading.Lock()
-        self._usable, self._swept = True, False
+        self._usable, self._orphans_removed = True, False
 
     async def infer(self, request: Request, deadline: Deadline) -> Reply:
         # Outputs that might not fit take the socket in a sequence, whose steps cannot be repeated.
@@ -47,9 +49,12 @@ class SharedMemoryTransport:
                 break
             except ServerError as error:
                 if _FORGOTTEN.search(str(error)):  # the server has restarted
-                    self._spoil(*(region.name for region in self._drain()))
+                    self._retire(*(region.name for region in self._take_free()))
                 elif _TOO_SMALL.search(str(error)) and not request.spec.stateful:
                     sizes = {}
+                elif _STARVED.search(str(error)) and self._registered and not request.spec.stateful:
+                    self._fall_back("its Python backend needs the room in /dev/shm")
+                    await self._unregister_retired(deadline)
                 else:
                     raise
         else:
@@ -68,10 +73,10 @@ class SharedMemoryTransport:
 
     async def close(self) -> None:
         self._usable = False
-        self._drain()
-        self._spoil(*list(self._registered))
+        self._take_free()
+        self._retire(*list(self._registered))
         with contextlib.suppress(FastNNError):  # the next client clears what stays
-            await self._unregister_spoiled(Deadline(_SECONDS_TO_CLEAN_UP))
+            await self._unregister_retired(Deadline(_SECONDS_TO_CLEAN_UP))
         await self._inner.close()
 
     async def _infer_placed(
@@ -80,9 +85,13 @@ class SharedMemoryTransport:
         inputs = {tensor.name: size for tensor in request.inputs if (size := wire_size(tensor))}
         needed = sum(map(_aligned, (*inputs.values(), *outputs.values())))
         region = (
-            await self._lease(needed, deadline) if self._usable and request.call.binary else None
+            await self._acquire_region(needed, deadline)
+            if self._usable and request.call.binary
+            else None
         )
         if region is None:
+            if self._retired:
+                await self._unregister_retired(deadline)
             return await self._inner.infer(request, deadline)
 
         finished = False
@@ -97,11 +106,11 @@ class SharedMemoryTransport:
             finished = True
             return reply
         finally:
-            if finished:
+            if finished and self._usable:
                 with self._lock:
                     self._free.append(region)
             else:  # the server may still write there, over another request's answer
-                self._spoil(region.name)
+                self._retire(region.name)
 
     def _output_sizes(self, request: Request, *, guess: bool) -> dict[str, int]:
         """The room for each output. One of unknown size takes the socket until it has been seen."""
@@ -121,28 +130,39 @@ class SharedMemoryTransport:
                 sizes[output.name] = size
         return sizes
 
-    async def _lease(self, size: int, deadline: Deadline) -> Region | None:
+    async def _acquire_region(self, size: int, deadline: Deadline) -> Region | None:
         with self._lock:
             region = self._free.pop() if self._free else None
         if region is not None:
             if region.size >= size:
                 return region
-            self._spoil(region.name)
+            self._retire(region.name)
+            del region  # its memory counts as free below
+        size = max(size + size // 4, _SMALLEST_REGION)
         try:
-            if not self._swept:
-                await self._sweep(deadline)
-            await self._unregister_spoiled(deadline)
-            return await self._register(max(size + size // 4, _SMALLEST_REGION), deadline)
+            if not self._orphans_removed:
+                await self._remove_orphans(deadline)
+            await self._unregister_retired(deadline)
+            if has_room_for(size):
+                return await self._register(size, deadline)
+            self._warn_once("/dev/shm is too small for some requests to %s, which take the socket")
         except (TransportError, Unavailable):
             raise
         except (ServerError, OSError) as error:
-            with self._lock:
-                first, self._usable = self._usable, False
-            if first:
-                _log.warning(
-                    "no shared memory with %s, so using the socket: %s", self._server, error
-                )
-            return None
+            self._fall_back(error)
+        return None
+
+    def _fall_back(self, cause: object) -> None:
+        self._usable = False
+        self._retire(*(region.name for region in self._take_free()))
+        self._warn_once("no shared memory with %s, so using the socket: %s", cause)
+
+    def _warn_once(self, message: str, *details: object) -> None:
+        with self._lock:
+            is_first = message not in self._warnings
+            self._warnings.add(message)
+        if is_first:
+            _log.warning(message, self._server, *details)
 
     async def _register(self, size: int, deadline: Deadline) -> Region:
         region = Region(size)
@@ -151,36 +171,36 @@ class SharedMemoryTransport:
         try:
             await self._inner.ask(Query("SystemSharedMemoryRegister", fields), deadline)
         except BaseException:
-            self._spoil(region.name)
+            self._retire(region.name)
             raise
         finally:
             region.unlink()
         return region
 
-    async def _sweep(self, deadline: Deadline) -> None:
+    async def _remove_orphans(self, deadline: Deadline) -> None:
         remove_orphan_files()
         status = await self._inner.ask(Query("SystemSharedMemoryStatus"), deadline)
         names = [str(region.get("name")) for region in status.plain["regions"]]
-        self._spoil(*filter(is_orphan, names))
-        self._swept = True
+        self._retire(*filter(is_orphan, names))
+        self._orphans_removed = True
 
-    async def _unregister_spoiled(self, deadline: Deadline) -> None:
+    async def _unregister_retired(self, deadline: Deadline) -> None:
         with self._lock:
-            names = list(self._spoiled)
+            names = list(self._retired)
         for name in names:
             with contextlib.suppress(ServerError):  # refused while a request still uses it
                 await self._inner.ask(
                     Query("SystemSharedMemoryUnregister", {"name": name}), deadline
                 )
                 with self._lock:
-                    self._spoiled.discard(name)
+                    self._retired.discard(name)
                 self._registered.discard(name)
 
-    def _spoil(self, *names: str) -> None:
+    def _retire(self, *names: str) -> None:
         with self._lock:
-            self._spoiled.update(names)
+            self._retired.update(names)
 
-    def _drain(self) -> list[Region]:
+    def _take_free(self) -> list[Region]:
         with self._lock:
             regions, self._free = self._free, []
         return regions

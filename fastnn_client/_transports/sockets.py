@@ -8,8 +8,8 @@ import select
 import socket
 import ssl
 import sys
-from collections.abc import Awaitable
-from typing import Protocol, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol, TypeVar
 
 from fastnn_client._codecs.tensors import Buffer
 from fastnn_client._transports.deadline import Deadline
@@ -23,6 +23,8 @@ _GATHERED_BYTES = 2**19
 _KERNEL_GATHERS = sys.platform == "linux" and (
     [int(number) for number in re.findall(r"\d+", platform.release())[:2]] >= [4, 18]
 )
+# A NAT then remembers a quiet connection, and one whose packets vanish fails in about 20 s.
+_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 2, "TCP_USER_TIMEOUT": 20_000}
 
 
 class Socket(Protocol):
@@ -46,6 +48,13 @@ def _server_name(endpoint: Endpoint) -> str:
     return (endpoint.tls and endpoint.tls.server_name) or endpoint.host
 
 
+def _detect_dead_peer(connection: Any) -> None:
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _KEEPALIVE.items():
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
 def _is_readable(descriptor: int) -> bool:
     if not hasattr(select, "poll"):
         return bool(select.select([descriptor], [], [], 0)[0])
@@ -66,6 +75,7 @@ class BlockingSocket:
         try:
             plain = socket.create_connection((endpoint.host, endpoint.port), deadline.remaining())
             plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            _detect_dead_peer(plain)
             if context is None:
                 return cls(plain)
             return cls(context.wrap_socket(plain, server_hostname=_server_name(endpoint)))
@@ -73,29 +83,19 @@ class BlockingSocket:
             raise deadline.missed() from None
 
     async def send(self, data: Buffer, deadline: Deadline) -> None:
-        self._socket.settimeout(deadline.remaining())
-        try:
-            self._socket.sendall(data)
-        except TimeoutError:
-            raise deadline.missed() from None
+        while (sent := self._limited(self._socket.send, data, deadline)) < len(data):
+            data = memoryview(data)[sent:]
 
     async def receive(self, deadline: Deadline) -> bytes:
-        self._socket.settimeout(deadline.remaining())
-        try:
-            return self._socket.recv(_READ_BYTES)
-        except TimeoutError:
-            raise deadline.missed() from None
+        return self._limited(self._socket.recv, _READ_BYTES, deadline)
 
     async def receive_into(self, memory: memoryview, deadline: Deadline) -> int:
-        self._socket.settimeout(deadline.remaining())
         # Triton writes 16 KB at a time, and waking for each costs more than the copy.
         gathers = self._can_gather and len(memory) > _GATHERED_BYTES
         if gathers:
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _GATHERED_BYTES)
         try:
-            return self._socket.recv_into(memory)
-        except TimeoutError:
-            raise deadline.missed() from None
+            return self._limited(self._socket.recv_into, memory, deadline)
         finally:
             if gathers:
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
@@ -113,6 +113,17 @@ class BlockingSocket:
 
     __del__ = close
 
+    def _limited(
+        self, step: Callable[[Any], _Result], argument: object, deadline: Deadline
+    ) -> _Result:
+        while True:
+            self._socket.settimeout(deadline.remaining())
+            try:
+                return step(argument)
+            except TimeoutError as error:
+                if error.errno:  # the kernel has given the connection up
+                    raise
+
 
 class AsyncSocket:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -125,13 +136,23 @@ class AsyncSocket:
         cls, endpoint: Endpoint, context: ssl.SSLContext | None, deadline: Deadline
     ) -> Socket:
         seconds, name = deadline.remaining(), _server_name(endpoint) if context else None
-        opening = asyncio.open_connection(
-            endpoint.host, endpoint.port, ssl=context, server_hostname=name, limit=_WRITE_BYTES
+        opening = asyncio.ensure_future(
+            asyncio.open_connection(
+                endpoint.host, endpoint.port, ssl=context, server_hostname=name, limit=_WRITE_BYTES
+            )
         )
         try:
-            return cls(*await asyncio.wait_for(opening, seconds))
-        except asyncio.TimeoutError:
-            raise deadline.missed() from None
+            # Not wait_for, which before Python 3.12 can swallow a cancellation.
+            if not (await asyncio.wait([opening], timeout=seconds))[0]:
+                raise deadline.missed()
+        except BaseException:
+            opening.cancel()
+            opening.add_done_callback(_drop_unwanted)
+            raise
+        reader, writer = opening.result()
+        with contextlib.suppress(OSError, AttributeError):  # closed already, which a read will say
+            _detect_dead_peer(writer.get_extra_info("socket"))
+        return cls(reader, writer)
 
     async def send(self, data: Buffer, deadline: Deadline) -> None:
         view = memoryview(data)
@@ -151,6 +172,8 @@ class AsyncSocket:
         return len(data)
 
     def is_idle(self) -> bool:
+        if self._loop is not asyncio.get_running_loop():  # as when a client is closed from another
+            return False
         if self._writer.is_closing() or self._reader.at_eof():
             return False
         return not _is_readable(self._writer.get_extra_info("socket").fileno())
@@ -165,14 +188,26 @@ class AsyncSocket:
         self, step: Awaitable[_Result], seconds: float, deadline: Deadline
     ) -> _Result:
         # A timer, as wait_for costs a task for each read and can swallow a cancellation.
-        timer = self._loop.call_later(seconds, self._time_out)
+        self._timer = self._loop.call_later(seconds, self._time_out, deadline)
         try:
-            return await step
+            result = await step
+        except OSError:
+            if not self._timed_out:
+                raise
         finally:
-            timer.cancel()
-            if self._timed_out:
-                raise deadline.missed()
+            self._timer.cancel()
+        if self._timed_out:
+            raise deadline.missed()
+        return result
 
-    def _time_out(self) -> None:
-        self._timed_out = True
-        self._writer.transport.abort()
+    def _time_out(self, deadline: Deadline) -> None:
+        if (seconds := deadline.left()) > 0:
+            self._timer = self._loop.call_later(seconds, self._time_out, deadline)
+        else:
+            self._timed_out = True
+            self._writer.transport.abort()
+
+
+def _drop_unwanted(opening: "asyncio.Future[Any]") -> None:
+    if not opening.cancelled() and opening.exception() is None:
+        opening.result()[1].transport.abort()
