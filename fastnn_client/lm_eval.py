@@ -1,0 +1,270 @@
+"""A served model for lm-evaluation-harness. Importing this registers it there as `triton`."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import cached_property
+from typing import Any
+
+from fastnn_client._clients.blocking import FastNNClient
+from fastnn_client._evaluation.prediction import iter_predictions
+from fastnn_client._evaluation.progress import progress_bar
+from fastnn_client._values.errors import InputError
+from fastnn_client._values.extras import require_extra
+from fastnn_client._values.version_record import served_record
+from fastnn_client.processors._shared.served_checkpoint import load_for_client
+from fastnn_client.processors.language_modeling import (
+    LanguageModelingProcessor,
+    Likelihood,
+    require_scoring_model,
+)
+
+require_extra("lm-eval", "TritonLM", "lm_eval")
+
+# The harness lists its own models only if it finds none registered, so they go first.
+import lm_eval.models.utils as harness  # noqa: E402
+from lm_eval.api.model import TemplateLM  # noqa: E402
+from lm_eval.api.registry import register_model  # noqa: E402
+
+__all__ = ["TritonLM"]
+
+_MAX_GENERATED = 256  # the harness's default
+_SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "seed")
+
+logger = logging.getLogger(__name__)
+
+
+@register_model("triton")
+class TritonLM(TemplateLM):  # type: ignore[misc]
+    """Runs the harness's tasks on a served model: `simple_evaluate(TritonLM(client), tasks=...)`.
+
+    Scoring takes a model that `LanguageModelingProcessor` takes, and generating one that
+    `client.generate` takes.
+
+    Args:
+        client: The model's client.
+        checkpoint: Where the tokenizer comes from. Left out, the one that the model records.
+        generation_client: The client for `generate_until`, where another model generates.
+        max_length: The most tokens that the model reads at once. Left out, its limit.
+        concurrency: How many requests are in flight. Left out, as for `predict`.
+        batch_tokens: The most tokens in a scoring request. Left out, as for `predict`.
+        trust_remote_code: Allow the checkpoint's own Python code to run.
+        progress: Show a progress bar on stderr.
+    """
+
+    def __init__(
+        self,
+        client: FastNNClient,
+        *,
+        checkpoint: str | None = None,
+        generation_client: FastNNClient | None = None,
+        max_length: int | None = None,
+        concurrency: int | None = None,
+        batch_tokens: int | None = None,
+        trust_remote_code: bool = False,
+        progress: bool = True,
+    ) -> None:
+        super().__init__()
+        self.client, self.generation_client = client, generation_client or client
+        self._checkpoint = checkpoint
+        self._options = {"max_length": max_length, "trust_remote_code": trust_remote_code}
+        self._concurrency, self._batch_tokens, self._progress = concurrency, batch_tokens, progress
+
+    @classmethod
+    def create_from_arg_obj(
+        cls, arg_dict: Mapping[str, Any], additional_config: Mapping[str, Any] | None = None
+    ) -> "TritonLM":
+        """Build it from `--model_args url=...,model=...`. The harness's batch size is not used."""
+        options = dict(arg_dict)
+        if not {"url", "model"} <= options.keys():
+            raise InputError("name the served model: --model_args url=HOST:PORT,model=NAME")
+        url, name = options.pop("url"), str(options.pop("model"))
+        shared = {key: options.pop(key) for key in ("timeout", "client_type") if key in options}
+        client = FastNNClient(url, name, options.pop("model_version", None), **shared)
+        if generator := options.pop("generation_model", None):
+            options["generation_client"] = FastNNClient(url, str(generator), **shared)
+        return cls(client, **options)
+
+    @classmethod
+    def create_from_arg_string(
+        cls, arg_string: str, additional_config: Mapping[str, Any] | None = None
+    ) -> "TritonLM":
+        """As `create_from_arg_obj`, from the flag's text."""
+        from lm_eval.utils import simple_parse_args_string
+
+        return cls.create_from_arg_obj(simple_parse_args_string(arg_string))
+
+    @cached_property
+    def _processor(self) -> LanguageModelingProcessor:
+        record = served_record(self.client)
+        if not (checkpoint := self._checkpoint or record.checkpoint) and not record.settings:
+            raise InputError(
+                f"the config of model {self.client.model_name!r} records no checkpoint: name the "
+                "Hub id or the folder that holds its tokenizer with checkpoint="
+            )
+        kind = LanguageModelingProcessor
+        if checkpoint and record.task != kind.task:  # a model that generates has a tokenizer too
+            return kind.from_pretrained(checkpoint, **self._options)
+        return load_for_client(kind, self.client, self._checkpoint, **self._options)
+
+    @cached_property
+    def _knows_tokenizer(self) -> bool:
+        record = served_record(self.client)
+        return bool(self._checkpoint or record.checkpoint or record.settings)
+
+    @property
+    def tokenizer(self) -> Any:
+        """The checkpoint's tokenizer. Generating needs none, so it may be `None`."""
+        return self._processor.tokenizer if self._knows_tokenizer else None
+
+    @property
+    def tokenizer_name(self) -> str:
+        """Tells the harness's caches of prompts apart."""
+        return str(self._processor.tokenizer.name_or_path).replace("/", "__")
+
+    @property
+    def eot_token_id(self) -> int:
+        """The end token."""
+        return int(self._processor.tokenizer.eos_token_id)
+
+    @property
+    def prefix_token_id(self) -> int:
+        """The token that a text without context follows."""
+        return self._processor.start_token_id
+
+    def tok_encode(
+        self, string: str, add_special_tokens: bool | None = None, **kwargs: Any
+    ) -> list[int]:
+        """A text's tokens. One that spells the start token, as a chat does, gets no second."""
+        if add_special_tokens is None:
+            add_special_tokens = not string.startswith(
+                self._processor.tokenizer.decode(self.prefix_token_id)
+            )
+        return list(
+            self._processor.tokenizer.encode(
+                string, add_special_tokens=add_special_tokens, verbose=False
+            )
+        )
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        """The prompt for a chat, by the tokenizer's template."""
+        prompt = self._processor.tokenizer.apply_chat_template(
+            chat_history,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+        )
+        return str(prompt)
+
+    def loglikelihood(
+        self, requests: Sequence[Any], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        """Each continuation's log-probability, and whether greedy decoding would give it."""
+        require_scoring_model(self.client)
+        return list(super().loglikelihood(requests, disable_tqdm=True))
+
+    def _loglikelihood_tokens(
+        self, requests: Sequence[tuple[Any, list[int], list[int]]], **kwargs: Any
+    ) -> list[tuple[float, bool]]:
+        examples = [{"context_ids": context, "input_ids": ids} for _, context, ids in requests]
+        answers = []
+        for result, (key, _, _) in zip(self._score(examples), requests, strict=True):
+            answers.append((result.logprob, result.is_greedy))
+            self.cache_hook.add_partial("loglikelihood", key, answers[-1])
+        return answers
+
+    def loglikelihood_rolling(
+        self, requests: Sequence[Any], disable_tqdm: bool = False
+    ) -> list[float]:
+        """The log-probability of each whole text."""
+        require_scoring_model(self.client)
+        start = [self.prefix_token_id]
+        examples = [
+            {"context_ids": start, "input_ids": self.tok_encode(request.args[0])}
+            for request in requests
+        ]
+        answers = []
+        for result, request in zip(self._score(examples), requests, strict=True):
+            answers.append(result.logprob)
+            self.cache_hook.add_partial("loglikelihood_rolling", request.args, result.logprob)
+        return answers
+
+    def _score(self, examples: Iterable[Mapping[str, Any]]) -> Iterator[Likelihood]:
+        pairs = iter_predictions(
+            self.client,
+            examples,
+            self._processor,
+            concurrency=self._concurrency,
+            batch_tokens=self._batch_tokens,
+            progress=self._progress,
+        )
+        with closing(pairs):
+            yield from (result for _, result in pairs)
+
+    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
+        """The text that follows each context, up to its first stop string."""
+        client = self.generation_client
+        if not any(declared.datatype == "BYTES" for declared in client.spec.inputs):
+            raise InputError(
+                f"this task generates text, and model {client.model_name!r} only scores it: give "
+                "TritonLM a generation_client too (generation_model=NAME in --model_args)"
+            )
+        groups = defaultdict(list)  # generate_many takes one set of options
+        for number, request in enumerate(requests):
+            groups[repr(request.args[1])].append(number)
+        answers = [""] * len(requests)
+        with progress_bar("Generating", len(requests), self._progress) as advance:
+            for numbers in groups.values():
+                options = _generate_options(requests[numbers[0]].args[1])
+                prompts = (
+                    self._fitted(requests[n].args[0], options["max_tokens"]) for n in numbers
+                )
+                with closing(client.generate_many(prompts, self._concurrency, **options)) as done:
+                    for completion, n in zip(done, numbers, strict=True):
+                        # Some backends leave the stop string in.
+                        answers[n] = harness.postprocess_generated_text(
+                            completion.text, options["stop"], None
+                        )
+                        self.cache_hook.add_partial("generate_until", requests[n].args, answers[n])
+                        advance(1)
+        return answers
+
+    def _fitted(self, context: str, generated: int) -> str:
+        """The context, cut on the left to leave room for the answer, as the harness cuts it."""
+        if not self._knows_tokenizer:
+            return context
+        limit = self._processor.max_length
+        if (room := limit - generated) < 2:
+            raise InputError(f"max_gen_toks is {generated}, but the model takes {limit} tokens")
+        ids = self.tok_encode(context)
+        if len(ids) <= room:
+            return context
+        logger.warning("A context of %d tokens is cut to its last %d", len(ids), room)
+        # The server tokenizes the text anew, and may add its start token or split the first word.
+        while (
+            len(self.tok_encode(context := self._processor.tokenizer.decode(ids[-room:])))
+            + generated
+            > limit
+        ):
+            room -= 1
+        return context
+
+
+def _generate_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of `generate` for a task's `generation_kwargs`."""
+    asked = dict(harness.normalize_gen_kwargs(dict(given), _MAX_GENERATED))
+    options = {name: asked.pop(name) for name in _SAMPLING_OPTIONS if name in asked}
+    if asked.pop("do_sample"):
+        options.setdefault("temperature", 1.0)
+    else:  # these would mean nothing, and not every model takes them
+        options = {"temperature": 0.0}
+    options["max_tokens"] = asked.pop("max_gen_toks")
+    options["stop"] = [word for word in asked.pop("until") if word]
+    if asked.get("num_beams") == 1:
+        del asked["num_beams"]
+    if asked:
+        raise InputError(f"TritonLM cannot pass on the generation option {min(asked)}")
+    return options
