@@ -1,12 +1,15 @@
 """fastnn generate"""
 
+import json
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from fastnn_client._cli.connection import Connection
 from fastnn_client._cli.option_groups import with_option_groups
+from fastnn_client._values.errors import InputError
 
 if TYPE_CHECKING:
     from fastnn_client._clients.generations import Generation
@@ -17,7 +20,8 @@ def command(
     prompt: Annotated[str, Argument(help="Sent as it is, unless --chat is given.")],
     connection: Connection,
     model: Annotated[
-        str | None, Option(metavar="NAME", help="Default: llm, or vlm with --image.")
+        str | None,
+        Option("--model", "-m", metavar="NAME", help="Default: llm, or vlm with --image."),
     ] = None,
     chat: Annotated[
         bool, Option("--chat", help="Send the prompt as a user's message, in the chat template.")
@@ -34,10 +38,17 @@ def command(
     frequency_penalty: Annotated[float | None, Option(help="Discourage repetition.")] = None,
     seed: Annotated[int | None, Option(help="Make sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, Option(help="Stop at this text; repeatable.")] = None,
+    parameter: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=VALUE", help="An option of the backend, such as lora_name; repeatable."
+        ),
+    ] = None,
 ) -> None:
     """Print a language model's text as it arrives."""
     from fastnn_client._generation.prompts import image_value
 
+    parameters = dict(map(_parameter, parameter or ()))
     if image is not None:
         image_value(image, None, "bytes")  # a missing file must not wait for the server to start
     asked: Any = [{"role": "user", "content": prompt}] if chat else prompt
@@ -55,6 +66,7 @@ def command(
             seed=seed,
             stop=stop,
             tokenizer=tokenizer,
+            parameters=parameters,
         ) as pieces,
     ):
         try:
@@ -64,6 +76,16 @@ def command(
             if pieces.text:
                 print(flush=True)
         print(_summary(pieces), file=sys.stderr)
+
+
+def _parameter(given: str) -> tuple[str, Any]:
+    name, equals, text = given.partition("=")
+    if not equals:
+        raise InputError(f"--parameter takes NAME=VALUE, not {given!r}")
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), int | float | str):
+            return name, value
+    return name, text
 
 
 def _summary(done: "Generation") -> str:

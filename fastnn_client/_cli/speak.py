@@ -16,7 +16,9 @@ def command(
     text: Annotated[str, Argument(help="What to say.")],
     connection: Connection,
     output: Annotated[Path, Option("--output", "-o", help="The WAV file.")] = Path("speech.wav"),
-    model: Annotated[str, Option(metavar="NAME", help="The speech model.")] = "tts",
+    model: Annotated[
+        str, Option("--model", "-m", metavar="NAME", help="The speech model.")
+    ] = "tts",
     sample_rate: Annotated[
         int | None, Option(metavar="HZ", help="For a model that does not say its own.")
     ] = None,

@@ -21,6 +21,9 @@ _UNREAD_PARAMETERS = ("sequence_id", "priority", "timeout")
 
 def encode_request(request: Request) -> bytes:
     """The request's body, if both it and its answers can travel as JSON unharmed."""
+    for name in _UNREAD_PARAMETERS:
+        if name in request.call.parameters:
+            _refuse(f"the server would ignore its {name}")
     declared = {entry.name: entry.shape for entry in request.spec.inputs}
     body: dict[str, Any] = {}
     for tensor in request.inputs:
@@ -38,9 +41,6 @@ def encode_request(request: Request) -> bytes:
             _refuse(f"output {output.name!r} has more than one free axis")
         if not _row_sizes(request.spec):
             _check_rows_known(request, output)
-    for name in _UNREAD_PARAMETERS:
-        if name in request.call.parameters:
-            _refuse(f"the server would ignore its {name}")
     for name in _TAKEN_KEYS & {*body, *(output.name for output in request.spec.outputs)}:
         _refuse(f"the tensor name {name!r} means something else there")
     if request.call.parameters:

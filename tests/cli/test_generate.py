@@ -43,7 +43,10 @@ def test_a_mistake_is_one_line(fastnn, arguments, message):
 
 
 def test_a_model_of_another_kind_is_named(fastnn, parrot):
-    assert "cannot tell the audio" in fastnn("speak", "Hi", "-m", "vllm", "-u", parrot.http_url).failure()
+    assert (
+        "cannot tell the audio"
+        in fastnn("speak", "Hi", "-m", "vllm", "-u", parrot.http_url).failure()
+    )
 
 
 @pytest.mark.full
