@@ -1,1 +1,1 @@
-"""The clients: shells that wait for what the rules and transports do."""
+"""The blocking and asyncio clients."""

@@ -28,7 +28,7 @@ from fastnn_client._generation.speech import AudioChunk
 from fastnn_client._generation.text import Completion
 from fastnn_client._rules.containers import snapshot
 from fastnn_client._transports.deadline import Deadline
-from fastnn_client._transports.waiting import ASYNCIO
+from fastnn_client._transports.waiting import AsyncIO, run_blocking
 from fastnn_client._values.call_options import Call, CallOptions
 from fastnn_client._values.outputs import Outputs
 from fastnn_client._values.spec import ModelSpec
@@ -139,8 +139,10 @@ class AsyncFastNNClient(BaseClient):
     async def close(self) -> None:
         """Free connections and shared memory. Requests still in flight fail."""
         self._closed = True
-        await self._session().close()
-        await self._blocking_session().close()
+        for session in list(self._sessions.values()):  # those of other loops too
+            await session.close()
+        if closer := self._closers.pop((os.getpid(), asyncio.get_running_loop()), None):
+            await closer.aclose()
         if triton_client := self._triton_clients.pop(os.getpid(), None):
             await triton_client.close()
         await asyncio.sleep(0)  # the loop closes sockets on its next turn
@@ -151,18 +153,28 @@ class AsyncFastNNClient(BaseClient):
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        self._closers: dict[Any, AsyncGenerator[None, None]] = {}
+
     def _session(self) -> Session:
         """Connections belong to one event loop, so each loop has its own."""
         key = os.getpid(), asyncio.get_running_loop()
         if key not in self._sessions:
-            self._adopt(key, Session(self._settings, ASYNCIO))
-            for old in list(self._sessions):
-                if isinstance(old, tuple) and old[1].is_closed():
+            session = self._adopt(key, Session(self._settings, AsyncIO()))
+            self._closers[key] = closer = _close_with_loop(session)
+            run_blocking(closer.asend(None))
+            for old, ended in list(self._sessions.items()):
+                # A loop that was closed by hand leaves its shared memory to close().
+                holds_regions = self._settings.shared_memory and not ended.closed
+                if isinstance(old, tuple) and old[1].is_closed() and not holds_regions:
                     self._sessions.pop(old, None)
+                    self._closers.pop(old, None)
         return self._sessions[key]
 
     async def _request(self, batch: Any, call: Call) -> Outputs:
-        return await send.request(self._session(), batch, call, Deadline(call.timeout))
+        session = self._session()
+        return await send.request(session, batch, call, session.deadline(call.timeout))
 
     async def _drain(self, results: OrderedMap[_Result]) -> AsyncGenerator[_Result, None]:
         try:
@@ -170,3 +182,11 @@ class AsyncFastNNClient(BaseClient):
                 yield result
         finally:
             results.close()
+
+
+async def _close_with_loop(session: Session) -> AsyncGenerator[None, None]:
+    """A loop finishes its open generators as `asyncio.run` ends, or once they are dropped."""
+    try:
+        yield
+    finally:
+        await session.close()

@@ -14,9 +14,10 @@ from fastnn_client._clients.session import Session
 from fastnn_client._clients.settings import Settings
 from fastnn_client._clients.tritonclient import make_triton_client
 from fastnn_client._rules import arguments
+from fastnn_client._rules.devices import check_device
 from fastnn_client._transports.deadline import Deadline
 from fastnn_client._transports.replica import Description
-from fastnn_client._transports.waiting import BLOCKING, run_blocking
+from fastnn_client._transports.waiting import BlockingIO, run_blocking
 from fastnn_client._values.call_options import Call, CallOptions, check_timeout
 from fastnn_client._values.endpoint import TLS, Endpoint, parse_endpoint
 from fastnn_client._values.errors import InputError
@@ -78,7 +79,7 @@ class BaseClient:
             headers=headers,
             input_names=dict(input_names or {}),
             output_names=dict(output_names or {}),
-            device=None if device is None else _usable_device(device),
+            device=None if device is None else check_device(device),
             shared_memory=shared_memory,
         )
         self.__setstate__((url if isinstance(url, str) else urls, settings, False))
@@ -193,7 +194,7 @@ class BaseClient:
     def _blocking_session(self) -> Session:
         process = os.getpid()
         return self._sessions.get(process) or self._adopt(
-            process, Session(self._settings, BLOCKING)
+            process, Session(self._settings, BlockingIO())
         )
 
     def _description(self) -> Description:
@@ -211,10 +212,3 @@ class BaseClient:
                 return endpoint
         session = self._blocking_session()
         return run_blocking(session.replicas.first_endpoint(Deadline(self._settings.timeout)))
-
-
-def _usable_device(device: torch.device | str | int) -> torch.device:
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise InputError(f"device {device!r} cannot be used here: {error}") from None

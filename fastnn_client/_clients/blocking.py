@@ -24,6 +24,7 @@ from fastnn_client._generation.options import GenerateOptions, Prompt, SpeakOpti
 from fastnn_client._generation.speech import AudioChunk
 from fastnn_client._generation.text import Completion
 from fastnn_client._rules.containers import snapshot
+from fastnn_client._rules.devices import hand_over
 from fastnn_client._transports.deadline import Cancellation, Deadline
 from fastnn_client._transports.waiting import run_blocking
 from fastnn_client._values.call_options import CallOptions
@@ -31,6 +32,7 @@ from fastnn_client._values.outputs import Outputs
 from fastnn_client._values.spec import ModelSpec
 
 _Result = TypeVar("_Result")
+_Stream = TypeVar("_Stream", bound=Stream[Any])
 _SUBMIT_THREADS = 64
 
 
@@ -73,11 +75,11 @@ class FastNNClient(BaseClient):
             batch: As for `request`.
             callback: Called exactly once, as `callback(result, error)`, before the future resolves.
                 After `cancel()` the error is a `concurrent.futures.CancelledError`.
-            **options: `timeout`, which counts from now, `outputs` and `parameters`.
+            **options: `timeout`, `outputs` and `parameters`.
         """
         call, kept, cancellation = self._call(options), snapshot(batch), Cancellation()
         self._blocking_session().check_open()
-        deadline = Deadline(call.timeout, cancellation)
+        deadline = self._blocking_session().deadline(call.timeout, cancellation)
 
         def work() -> Outputs:
             return run_blocking(send.request(self._blocking_session(), kept, call, deadline))
@@ -107,9 +109,8 @@ class FastNNClient(BaseClient):
             batch: As for `request`.
             **options: `timeout`, here the longest silence, `outputs` and `parameters`.
         """
-        chunks = ResponseStream(self._blocking_session(), snapshot(batch), self._call(options))
-        run_blocking(chunks.start())
-        return Stream(chunks, self)
+        responses = ResponseStream(self._blocking_session(), snapshot(batch), self._call(options))
+        return _started(Stream(responses, self))
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Generation:
         """Iterate over a language model's text as it arrives.
@@ -119,8 +120,7 @@ class FastNNClient(BaseClient):
             **options: See `GenerateOptions`. One that the model cannot take is an error.
         """
         source = TextSource(self._blocking_session(), prompt, options)
-        run_blocking(source.start())
-        return Generation(source, self)
+        return _started(Generation(source, self))
 
     def generate_many(
         self,
@@ -153,9 +153,7 @@ class FastNNClient(BaseClient):
         options = SpeakOptions(
             sample_rate=sample_rate, timeout=timeout, inputs=inputs, overlap=overlap
         )
-        source = SpeechSource(self._blocking_session(), text, options)
-        run_blocking(source.start())
-        return Stream(source, self)
+        return _started(Stream(SpeechSource(self._blocking_session(), text, options), self))
 
     def sequence(self) -> Sequence:
         """Begin a sequence of requests to a stateful model. Use it in a `with` block."""
@@ -200,11 +198,18 @@ class FastNNClient(BaseClient):
         return super()._adopt(key, session)
 
     def _drain(self, results: OrderedMap[_Result]) -> Generator[_Result, None, None]:
+        on_device = self._settings.device is not None
         try:
             while (result := run_blocking(results.next())) is not None:
-                yield result
+                yield hand_over(result) if on_device and isinstance(result, Outputs) else result
         finally:
             results.close()
+
+
+def _started(stream: _Stream) -> _Stream:
+    """Send the request only once it has an owner, which cancels it on Ctrl-C."""
+    run_blocking(stream._source.start())
+    return stream
 
 
 def _close_session(session: Session) -> None:

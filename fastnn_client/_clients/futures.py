@@ -4,12 +4,18 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Executor, Future
 
+from fastnn_client._rules.devices import hand_over
 from fastnn_client._transports.deadline import Cancellation
 from fastnn_client._values.outputs import Outputs
 
 Callback = Callable[[Outputs | None, BaseException | None], object]
 
 _log = logging.getLogger("fastnn_client")
+
+
+class _OutputsFuture(Future[Outputs]):
+    def result(self, timeout: float | None = None) -> Outputs:
+        return hand_over(super().result(timeout))
 
 
 def start_future(
@@ -19,7 +25,7 @@ def start_future(
     callback: Callback | None,
 ) -> Future[Outputs]:
     # It stays pending until the answer is in, as a future marked running refuses cancel().
-    future: Future[Outputs] = Future()
+    future = _OutputsFuture()
 
     def stop_if_cancelled(done: Future[Outputs]) -> None:
         if done.cancelled():

@@ -1,24 +1,23 @@
-"""A batch made ready to send, and its reply made into outputs."""
+"""Turning a batch into requests, and a reply into `Outputs`."""
 
 import logging
-from functools import cache
-from importlib import import_module
 from time import perf_counter
 from typing import Any
 
 from fastnn_client._clients.session import Session
 from fastnn_client._rules.binding import Binder, Bound
+from fastnn_client._rules.devices import move_to
 from fastnn_client._rules.splitting import without_batch_axis
 from fastnn_client._values.call_options import Call
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.messages import Reply, Request, Tensor
-from fastnn_client._values.outputs import Outputs, Renderer, outputs_from
+from fastnn_client._values.outputs import Outputs, outputs_from
 
 
 class PreparedBatch:
     """A batch bound to the model as it was last described."""
 
-    __slots__ = ("_call", "_session", "_started", "binder", "bound", "wanted")
+    __slots__ = ("_call", "_render", "_session", "_started", "binder", "bound", "wanted")
 
     def __init__(self, session: Session, binder: Binder, batch: Any, call: Call) -> None:
         if binder.spec.stateful and "sequence_id" not in call.parameters:
@@ -26,6 +25,8 @@ class PreparedBatch:
         self._session, self._call, self.binder = session, call, binder
         self.wanted = binder.select_outputs(call.outputs)
         self.bound: Bound = binder.bind(batch)
+        assert session.description is not None
+        self._render = session.description.render_response
         self._started = perf_counter()
 
     def request(self, inputs: tuple[Tensor, ...], version: str) -> Request:
@@ -38,20 +39,16 @@ class PreparedBatch:
         session, binder = self._session, self.binder
         if self.wanted and len(reply.outputs) > len(self.wanted):
             reply = reply._replace(outputs=tuple(t for t in reply.outputs if t.name in self.wanted))
-        if self.bound.bare:
+        if self.bound.added_batch_axis:
             reply = without_batch_axis(reply, binder.spec)
         seconds = perf_counter() - self._started
         if session.log.isEnabledFor(logging.DEBUG):
             sent, got = _listing(self.bound.inputs), _listing(reply.outputs)
             session.log.debug("%s: %s -> %s in %.1f ms", binder.spec.name, sent, got, seconds * 1e3)
-        render = _renderer(session.replicas.members[0].endpoint.protocol or "http")
-        return outputs_from(reply, binder.output_names, session.settings.device, seconds, render)
-
-
-@cache
-def _renderer(protocol: str) -> Renderer:
-    render: Renderer = import_module(f"fastnn_client._codecs.{protocol}").render_response
-    return render
+        outputs = outputs_from(reply, binder.output_names, seconds, self._render)
+        if session.settings.device is not None:
+            move_to(outputs, session.settings.device)
+        return outputs
 
 
 def _listing(tensors: tuple[Tensor, ...]) -> str:

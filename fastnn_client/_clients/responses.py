@@ -1,39 +1,45 @@
-"""The chunks that a model sends for one batch."""
+"""The stream of responses that a model sends for one batch."""
 
 import os
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastnn_client._clients.prepared import PreparedBatch
-from fastnn_client._clients.send import may_be_stale, request
+from fastnn_client._clients.recovery import Recovery
+from fastnn_client._clients.send import request
 from fastnn_client._clients.session import Session
-from fastnn_client._rules.retrying import never_ran
+from fastnn_client._rules.binding import Binder
 from fastnn_client._rules.splitting import split
 from fastnn_client._transports.deadline import Cancellation, Deadline
 from fastnn_client._transports.interface import Replies
 from fastnn_client._transports.replica import Replica
+from fastnn_client._transports.watchdog import Attempt
 from fastnn_client._values.call_options import Call
-from fastnn_client._values.errors import FastNNError
+from fastnn_client._values.errors import ConnectError, FastNNError
 from fastnn_client._values.outputs import Outputs
+from fastnn_client._values.spec import ModelSpec
+
+
+class _Sent(NamedTuple):
+    prepared: PreparedBatch
+    replies: Replies
+    deadline: Deadline
 
 
 class ResponseStream:
-    """`call.timeout` is the longest silence. A request that may have begun is not resent."""
+    """`call.timeout` is the longest silence. A request that may be running is not sent again."""
 
     def __init__(
         self, session: Session, batch: Any, call: Call, parent: Cancellation | None = None
     ) -> None:
         self._session, self._batch, self._call, self._parent = session, batch, call, parent
-        self._cancellation = Cancellation()
+        self._cancellation = Cancellation(session.closing, parent)
         self._process = os.getpid()
         self._reading = threading.Lock()
-        self._open: tuple[PreparedBatch, Replica, Replies] | None = None
-        self._begun = self._delivered = self._ended = self._refreshed = False
-        self._binder = session.binder
-        self._failures = 0
-        session.cancellations.add(self._cancellation)
-        if parent:
-            parent.watch(self._cancellation.cancel)
+        self._recovery: Recovery | None = Recovery(session, repeatable=False)  # until a response
+        self._replica: Replica | None = None
+        self._sent: _Sent | None = None
+        self._ended = False
 
     async def start(self) -> None:
         """Send the request, without waiting for an answer."""
@@ -50,91 +56,112 @@ class ResponseStream:
             self._release(None)
             self._reading.release()
         self._cancellation.cancel()  # wakes a reader in another thread, which then releases
-        if self._parent:
-            self._parent.unwatch(self._cancellation.cancel)
+        self._cancellation.detach()
 
     async def _step(self, *, read: bool) -> Outputs | None:
         if not self._reading.acquire(blocking=False):
             raise FastNNError("a stream has one reader at a time")
-        deadline = Deadline(self._call.timeout, self._cancellation)
         try:
-            while not self._ended:
-                try:
-                    self._session.check_open(deadline)
-                    if not self._begun:
-                        await self._send(deadline)
-                    return await self._read(deadline) if read else None
-                except FastNNError as error:
-                    if not self._ended:
-                        await self._recover(error, deadline)
-            return None
-        except BaseException:
-            self._ended = True
+            if self._recovery is not None:
+                return await self._begin(self._recovery, read=read)
+            if self._ended or not read:
+                return None
+            self._session.check_open()
+            return await self._read(Deadline(self._call.timeout, self._cancellation))
+        except BaseException as error:
+            was_closed, self._ended = self._ended, True
+            self._release(error)
+            if isinstance(error, FastNNError):
+                if was_closed:
+                    return None
+                self._session.check_open()
             raise
         finally:
             if self._ended:
                 self._release(None)
             self._reading.release()
 
-    async def _send(self, deadline: Deadline) -> None:
+    async def _begin(self, recovery: Recovery, *, read: bool) -> Outputs | None:
+        """Everything up to the first response, which is all that can be tried again."""
         session = self._session
-        self._binder = binder = session.binder or await session.describe(deadline)
+        deadline = session.deadline(self._call.timeout, self._cancellation)
+        while not self._ended:
+            session.check_open(deadline)
+            binder = session.binder or await session.describe(deadline)
+            if self._sent is not None:
+                binder = self._sent.prepared.binder
+            elif read and _answers_once(binder.spec):
+                outputs = await request(session, self._batch, self._call, deadline)
+                self._ended = True
+                return outputs
+            try:
+                if self._sent is None:
+                    await self._send(binder, deadline, recovery)
+                return await self._read_first(deadline) if read and self._sent else None
+            except FastNNError as error:
+                replica = self._replica
+                self._release(error)
+                deadline = deadline.under(self._cancellation)
+                if not await recovery.refresh(binder, deadline, error):
+                    await recovery.retry_or_raise(error, deadline, replica)
+        return None
+
+    async def _send(self, binder: Binder, deadline: Deadline, recovery: Recovery) -> None:
+        session, spec, version = self._session, binder.spec, self._call.version
         prepared = PreparedBatch(session, binder, self._batch, self._call)
-        # A model known to answer once needs no stream, which over HTTP carries less.
-        if binder.spec.decoupled or binder.spec.max_batch_size is None:
-            pieces = split(prepared.bound, binder.spec, allowed=False)
-            self._ended = self._ended or not pieces
-            for inputs in pieces:
-                replica = await session.replicas.acquire(binder.spec, deadline)
-                try:
-                    transport = await replica.reach(deadline)
-                    replies = await transport.stream(
-                        prepared.request(inputs, self._call.version), deadline
-                    )
-                except BaseException as error:
-                    session.replicas.release(replica, error)
+        if _answers_once(spec):
+            return  # a bad batch has been refused, and the first read sends a good one
+        pieces = split(prepared.bound, spec, allowed=False)
+        if not pieces:
+            self._ended = True
+            return
+        self._replica = await session.replicas.acquire(spec, deadline, version, recovery.avoid)
+        replies = await self._replica.stream(prepared.request(pieces[0], version), deadline)
+        self._sent = _Sent(prepared, replies, deadline)
+
+    async def _read_first(self, deadline: Deadline) -> Outputs | None:
+        """A replica that is frozen runs nothing, so the request may go to another."""
+        watchdog, replica = self._session.watchdog, self._replica
+        if watchdog is None or replica is None:
+            outputs = await self._read(deadline)
+        else:
+            frozen = Cancellation()
+            frozen.watch(self._cancellation.cancel)
+            attempt = Attempt(replica, deadline, on_frozen=frozen.cancel)
+            try:
+                watchdog.watch(attempt)
+                outputs = await self._read(deadline)
+            except FastNNError:
+                if not frozen.cancelled:
                     raise
-                self._open = prepared, replica, replies
-        self._begun = True
+            finally:
+                watchdog.unwatch(attempt, answered=False)
+            if frozen.cancelled:
+                self._release(None)
+                self._cancellation.detach()
+                self._cancellation = Cancellation(self._session.closing, self._parent)
+                raise ConnectError(f"{replica.endpoint} stopped answering")
+        self._recovery = self._batch = None
+        return outputs
 
     async def _read(self, deadline: Deadline) -> Outputs | None:
-        if self._ended:
-            return None
-        if self._open is None:
-            self._delivered = True  # request() has its own retries
-            outputs = await request(self._session, self._batch, self._call, deadline)
-            self._ended = True
-            return outputs
-        prepared, _, replies = self._open
+        assert self._sent is not None
+        prepared, replies, first_deadline = self._sent
         while (reply := await replies.read(deadline)) is not None:
             if reply.outputs:
-                self._delivered, self._batch = True, None
                 return prepared.finish(reply)
+        first_deadline.record_answer()
         self._ended = True
         return None
 
-    async def _recover(self, error: FastNNError, deadline: Deadline) -> None:
-        """Return if the request is to be sent again, and raise if not."""
-        session = self._session
-        self._release(None if self._cancellation.event.is_set() else error)
-        self._begun = False
-        session.check_open(deadline)
-        if self._delivered or self._binder is None:
-            raise error
-        if never_ran(error) or session.replicas.has_another(error):
-            self._failures += 1
-            spare = self._failures < len(session.replicas.members)
-            if not (spare and session.replicas.has_another(error)):
-                await session.pause_or_raise(error, self._failures, deadline)
-            return
-        if self._refreshed or not may_be_stale(error, self._binder.spec):
-            raise error
-        self._refreshed = True
-        if not await session.has_changed(self._binder, deadline):
-            raise error
+    def _release(self, error: BaseException | None) -> None:
+        sent, replica, self._sent, self._replica = self._sent, self._replica, None, None
+        if sent is not None:
+            sent.replies.close()
+        if replica is not None:
+            self._session.replicas.release(replica, None if self._cancellation.cancelled else error)
 
-    def _release(self, error: FastNNError | None) -> None:
-        if self._open is not None:
-            (_, replica, replies), self._open = self._open, None
-            replies.close()
-            self._session.replicas.release(replica, error)
+
+def _answers_once(spec: ModelSpec) -> bool:
+    """Such a model gets a plain request, as over HTTP a stream cannot carry every tensor."""
+    return spec.config_known and not spec.decoupled

@@ -1,40 +1,41 @@
-"""One batch's way to the model and back: bind, split, send, retry, join."""
+"""One batch's way to the model and back: bind, split, send, join."""
 
-from collections.abc import Awaitable
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
 from fastnn_client._clients.prepared import PreparedBatch
+from fastnn_client._clients.recovery import Recovery
 from fastnn_client._clients.session import Session
 from fastnn_client._rules.splitting import empty_reply, join, split
 from fastnn_client._transports.deadline import Cancellation, Deadline
+from fastnn_client._transports.replica import Replica
+from fastnn_client._transports.watchdog import Attempt, Watchdog
 from fastnn_client._values.call_options import Call
-from fastnn_client._values.errors import InputError, InvalidRequest, ServerError
+from fastnn_client._values.errors import FastNNError, RequestTimeout, ServerError
 from fastnn_client._values.messages import Reply, Request
 from fastnn_client._values.outputs import Outputs
 from fastnn_client._values.spec import ModelSpec
 
 
 async def request(session: Session, batch: Any, call: Call, deadline: Deadline) -> Outputs:
-    binder = session.binder or await session.describe(deadline)
-    try:
-        prepared = PreparedBatch(session, binder, batch, call)
-        reply = await _send(session, prepared, call.version, deadline)
-    except (InputError, ServerError) as error:
-        if not may_be_stale(error, binder.spec) or not await session.has_changed(binder, deadline):
-            raise
-    else:
-        if binder.expects(reply) or not await session.has_changed(binder, deadline):
-            return prepared.finish(reply)
-    prepared = PreparedBatch(session, session.binder or binder, batch, call)
-    return prepared.finish(await _send(session, prepared, call.version, deadline))
-
-
-def may_be_stale(error: Exception, spec: ModelSpec) -> bool:
-    """Whether a model reloaded with another signature would fail like this."""
-    return isinstance(error, InputError | InvalidRequest) or (
-        spec.decoupled and type(error) is ServerError  # in a stream, an error has no code
-    )
+    recovery = Recovery(session)
+    while True:
+        binder = session.binder or await session.describe(deadline)
+        try:
+            prepared = PreparedBatch(session, binder, batch, call)
+            pieces = split(prepared.bound, binder.spec)
+            if len(pieces) == 1:
+                message = prepared.request(pieces[0], call.version)
+                reply = await _send(session, message, deadline, recovery)
+            else:
+                reply = await _send_pieces(session, prepared, pieces, call.version, deadline)
+        except FastNNError as error:
+            if not await recovery.refresh(binder, deadline, error):
+                raise
+        else:
+            if binder.expects(reply) or not await recovery.refresh(binder, deadline, None):
+                return prepared.finish(reply)
 
 
 def default_concurrency(session: Session, spec: ModelSpec) -> int:
@@ -42,30 +43,111 @@ def default_concurrency(session: Session, spec: ModelSpec) -> int:
     return min(max(4, 2 * spec.instances * len(session.replicas.members)), 32)
 
 
-async def _send(
-    session: Session, prepared: PreparedBatch, version: str, deadline: Deadline
+async def _send_pieces(
+    session: Session, prepared: PreparedBatch, pieces: list[Any], version: str, deadline: Deadline
 ) -> Reply:
     spec = prepared.binder.spec
-    pieces = split(prepared.bound, spec)
-    if len(pieces) == 1:
-        return await _send_piece(session, prepared.request(pieces[0], version), deadline)
     if not pieces:
         session.check_open()
         return empty_reply(spec, version or "".join(spec.versions[-1:]), prepared.wanted)
-
     version = version or await session.pin_version(deadline)
 
     async def send(message: Request, cancellation: Cancellation | None) -> Reply:
-        return await _send_piece(session, message, deadline.under(cancellation))
+        in_line = deadline.under(cancellation, session.answers)
+        return await _send(session, message, in_line, Recovery(session))
 
-    crew = session.io.pool(default_concurrency(session, spec), deadline.cancellation)
+    pool = session.io.pool(default_concurrency(session, spec), deadline.cancellation)
     try:
         for piece in pieces:
-            crew.start(partial(send, prepared.request(piece, version)))
-        return join([await crew.take() for _ in pieces], pieces)
+            pool.start(partial(send, prepared.request(piece, version)))
+        return join([await pool.take() for _ in pieces], pieces)
     finally:
-        crew.close()
+        pool.close()
 
 
-def _send_piece(session: Session, message: Request, deadline: Deadline) -> Awaitable[Reply]:
-    return session.retrying(partial(session.replicas.infer, message, deadline), deadline)
+async def _send(
+    session: Session, message: Request, deadline: Deadline, recovery: Recovery
+) -> Reply:
+    """Send one message until it is answered."""
+    replicas, version = session.replicas, message.call.version
+    while True:
+        replica = failure = None
+        session.check_open(deadline)
+        try:
+            replica = await replicas.acquire(message.spec, deadline, version, recovery.avoid)
+            if session.watchdog is None:
+                reply = await replica.infer(message, deadline)
+            else:
+                hedged = _HedgedAttempt(session, replica, message, deadline, recovery.avoid)
+                reply = await hedged.run(session.watchdog)
+        except FastNNError as error:
+            session.check_open(deadline)  # a cancellation is not the replica's fault
+            failure = error
+        else:
+            deadline.record_answer()
+            return reply
+        finally:
+            if replica is not None:
+                replicas.release(replica, failure)
+        await recovery.retry_or_raise(failure, deadline, replica)
+
+
+class _HedgedAttempt:
+    """An attempt that is also sent to another replica if it stalls. The first answer counts.
+
+    The first is not given up, as a slow answer cannot be told from one that will never come.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        replica: Replica,
+        message: Request,
+        deadline: Deadline,
+        avoid: Collection[Replica],
+    ) -> None:
+        self._session, self._replica, self._message = session, replica, message
+        self._cancellation = Cancellation(deadline.cancellation)
+        self._deadline, self._avoid = deadline.under(self._cancellation), avoid
+        self._second_answer: Reply | ServerError | None = None
+
+    async def run(self, watchdog: Watchdog) -> Reply:
+        attempt = Attempt(self._replica, self._deadline, self._on_frozen, self._on_overdue)
+        reply = None
+        try:
+            watchdog.watch(attempt)
+            reply = await self._replica.infer(self._message, self._deadline)
+            return reply
+        except FastNNError:
+            if self._second_answer is None:
+                raise
+            if isinstance(self._second_answer, ServerError):
+                raise self._second_answer from None
+            return self._second_answer
+        finally:
+            watchdog.unwatch(attempt, answered=reply is not None)
+            self._cancellation.cancel()  # the second attempt, if it still runs
+            self._cancellation.detach()
+
+    def _on_frozen(self) -> None:
+        self._session.io.spawn(partial(self._resend, ()), self._cancellation)
+
+    def _on_overdue(self) -> None:
+        tried = [*self._avoid, self._replica]
+        if self._session.replicas.ready(tried):
+            self._session.io.spawn(partial(self._resend, tried), self._cancellation)
+
+    async def _resend(self, tried: Collection[Replica], cancellation: Cancellation | None) -> None:
+        session, deadline = self._session, self._deadline.under(cancellation)
+        try:
+            recovery = Recovery(session, excluded=tried)
+            self._second_answer = await _send(session, self._message, deadline, recovery)
+        except FastNNError as error:
+            if type(error) is not ServerError:  # only the model's own error is an answer
+                return
+            self._second_answer = error
+        if tried:
+            # The server answers pings, so a check would let it back in at once.
+            stall = RequestTimeout("another replica answered a request that it still holds")
+            session.replicas.mark_failed(self._replica, stall, at_least=deadline.seconds)
+        self._cancellation.cancel()

@@ -131,7 +131,9 @@ class _Steps:
         if not pieces:
             raise InputError("a step of a sequence needs a row, and the batch has none")
         message = prepared.request(pieces[0], self._version or call.version)
-        self._replica = self._replica or await session.replicas.acquire(spec, deadline)
+        self._replica = self._replica or await session.replicas.acquire(
+            spec, deadline, call.version
+        )
         return _Step(prepared, message, self._replica, end)
 
     def _flags(self, end: bool) -> dict[str, Parameter]:
@@ -154,8 +156,7 @@ class _StepResponses:
         self._open: tuple[_Step, Replies] | None = None
         self._only: Outputs | None = None
         self._version = ""
-        self._cancellation, self._reading = Cancellation(), threading.Lock()
-        steps.session.cancellations.add(self._cancellation)
+        self._cancellation, self._reading = Cancellation(steps.session.closing), threading.Lock()
 
     async def start(self) -> None:
         if self._unsent is None:
@@ -191,6 +192,7 @@ class _StepResponses:
             self._give_up(None)
             self._reading.release()
         self._cancellation.cancel()  # wakes a reader in another thread, which then gives up
+        self._cancellation.detach()
 
     async def _read(self, step: _Step, replies: Replies) -> Outputs | None:
         deadline = Deadline(self._call.timeout, self._cancellation)

@@ -28,20 +28,20 @@ class AsyncServer:
         self._session = session
 
     async def is_live(self) -> bool:
-        return await self._objection(Query("ServerLive"), self._deadline()) is None
+        return await self._why_not(Query("ServerLive"), self._deadline()) is None
 
     async def is_ready(self, model: str | None = None) -> bool:
-        return await self._objection(self._readiness(model), self._deadline()) is None
+        return await self._why_not(self._readiness(model), self._deadline()) is None
 
     async def wait_until_ready(
         self, model: str | None = None, timeout: float | None = None
     ) -> None:
         query, deadline = self._readiness(model), self._deadline(timeout)
-        while (objection := await self._objection(query, deadline)) is not None:
+        while (reason := await self._why_not(query, deadline)) is not None:
             if deadline.ends - monotonic() <= _POLL_SECONDS:
                 what = "the server" if model is None else f"model {model!r}"
                 raise RequestTimeout(
-                    f"{what} was not ready within {deadline.seconds:g} s: {objection}"
+                    f"{what} was not ready within {deadline.seconds:g} s: {reason}"
                 )
             await self._session().io.sleep(_POLL_SECONDS, None)
 
@@ -77,7 +77,7 @@ class AsyncServer:
             return Query("ServerReady")
         return Query("ModelReady", {"name": check_model_name(model)})
 
-    async def _objection(self, query: Query, deadline: Deadline) -> str | None:
+    async def _why_not(self, query: Query, deadline: Deadline) -> str | None:
         """Why no replica says yes, or `None` if one does."""
         reason = "it says that it is not"
         for replica in self._session().replicas.members:

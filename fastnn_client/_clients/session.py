@@ -1,122 +1,89 @@
 """A client's live state in one process: its connections, and what it knows of the model."""
 
 import contextlib
-import logging
 import os
 from collections.abc import Awaitable, Callable
 from functools import partial
 from time import monotonic
 from typing import TypeVar
-from weakref import WeakSet
 
+from fastnn_client._clients.recovery import Recovery
 from fastnn_client._clients.settings import Settings
-from fastnn_client._codecs.descriptions import read_versions
 from fastnn_client._rules.binding import Binder
-from fastnn_client._rules.retrying import is_transient, pause_before_retry
 from fastnn_client._transports.deadline import AnswerLog, Cancellation, Deadline
 from fastnn_client._transports.interface import Transport
 from fastnn_client._transports.opening import open_transport
 from fastnn_client._transports.replica import Description, Replica
-from fastnn_client._transports.replicas import Replicas, signature
+from fastnn_client._transports.replicas import Replicas
 from fastnn_client._transports.shared_memory import SharedMemoryTransport
 from fastnn_client._transports.waiting import IOMode
+from fastnn_client._transports.watchdog import Watchdog
 from fastnn_client._values.endpoint import Endpoint
-from fastnn_client._values.errors import FastNNError, InputError, TransportError
-from fastnn_client._values.messages import Query
+from fastnn_client._values.errors import FastNNError
 
 _Result = TypeVar("_Result")
-_log = logging.getLogger("fastnn_client")
 
-_SECONDS_BETWEEN_WARNINGS = 10.0
-_SECONDS_TO_REFRESH = 2.0
+_SECONDS_TO_NOTICE_CLOSE = 0.5
 
 
 class Session:
+    """One for each process and, under asyncio, for each event loop.
+
+    Attributes:
+        closing: Cancelled by `close`. Streams and background work hang from it.
+        watchdog: `None` where a stalled request has nowhere else to go, or retries are off.
+        was_reached: Whether this client, or the one it was copied from, has seen the model.
+    """
+
     def __init__(self, settings: Settings, io: IOMode) -> None:
         self.settings, self.io = settings, io
         self.process = os.getpid()
+        self.closing = Cancellation()
         opener = partial(_open, settings, io)
         members = [Replica(endpoint, opener, io) for endpoint in settings.endpoints]
-        self.replicas = Replicas(members, settings.model_name, settings.model_version)
+        self.replicas = Replicas(
+            members, settings.model_name, settings.model_version, io, self.closing
+        )
+        can_resend = len(members) > 1 and settings.retries != 0
+        self.watchdog = Watchdog(self.replicas, io, self.closing) if can_resend else None
+        self.answers = AnswerLog()
         self.log = settings.request_log()
         self.description: Description | None = None
         self.binder: Binder | None = None
-        self.cancellations: WeakSet[Cancellation] = WeakSet()  # of the streams that are open
-        self.answers = AnswerLog()
         self.closed = self.was_reached = False
-        self._warned_at = -_SECONDS_BETWEEN_WARNINGS
+        self.next_warning = 0.0
 
     def deadline(self, seconds: float, cancellation: Cancellation | None = None) -> Deadline:
         """The deadline of a request that may have to wait behind others of this client."""
         return Deadline(seconds, cancellation, self.answers)
 
     def learn(self, description: Description) -> Binder:
-        names = self.settings.input_names, self.settings.output_names
-        binder = Binder(description.spec, *names)
+        binder = self.binder
+        if binder is None or binder.spec != description.spec:
+            names = self.settings.input_names, self.settings.output_names
+            binder = Binder(description.spec, *names)
         self.description, self.binder, self.was_reached = description, binder, True
         return binder
 
     async def describe(self, deadline: Deadline) -> Binder:
-        return self.learn(await self.retrying(partial(self.replicas.describe, deadline), deadline))
-
-    async def has_changed(self, stale: Binder, deadline: Deadline) -> bool:
-        """Look once more at the model, after a failure that a new signature would explain."""
-        if self.binder is stale:
-            try:
-                self.learn(await self.replicas.describe(deadline.within(_SECONDS_TO_REFRESH)))
-            except InputError:
-                raise
-            except FastNNError:
-                return False
-        return self.binder is not None and signature(self.binder.spec) != signature(stale.spec)
+        return self.learn(await self._retrying(self.replicas.describe, deadline))
 
     async def pin_version(self, deadline: Deadline) -> str:
         """The version that the server would choose now."""
         if self.settings.model_version:
             return self.settings.model_version
-        if self.binder is not None and len(self.replicas.members) == 1:
-            query = Query("ModelMetadata", {"name": self.settings.model_name})
-            ask = partial(self.replicas.members[0].ask, query, deadline)
-            if (
-                read_versions((await self.retrying(ask, deadline)).plain)
-                == self.binder.spec.versions
-            ):
-                return "".join(self.binder.spec.versions[-1:])
-        return "".join((await self.describe(deadline)).spec.versions[-1:])
+        binder = self.binder
+        versions = binder and await self._retrying(self.replicas.versions, deadline)
+        if binder is None or versions != binder.spec.versions:
+            binder = await self.describe(deadline)
+        return "".join(binder.spec.versions[-1:])
 
-    async def retrying(
-        self, attempt: Callable[[], Awaitable[_Result]], deadline: Deadline
-    ) -> _Result:
-        failures = 0
-        while True:
+    async def sleep(self, seconds: float, deadline: Deadline) -> None:
+        """Raises if the call is cancelled or the client closed meanwhile."""
+        ends = monotonic() + seconds
+        while (left := ends - monotonic()) > 0:
+            await self.io.sleep(min(left, _SECONDS_TO_NOTICE_CLOSE), deadline.cancellation)
             self.check_open(deadline)
-            try:
-                return await attempt()
-            except FastNNError as error:
-                failures += 1
-                await self.pause_or_raise(error, failures, deadline)
-
-    async def pause_or_raise(self, error: FastNNError, failures: int, deadline: Deadline) -> None:
-        self.check_open(deadline)
-        # Until the model has been seen once, a failure more likely means a wrong address.
-        if not is_transient(error) or not self.was_reached:
-            raise error
-        now = monotonic()
-        pause = pause_before_retry(failures, self.settings.retries, deadline.ends - now)
-        if pause is None:
-            if failures > 1:
-                error.args = (f"{error} (gave up after {failures} attempts)",)
-            raise error
-        # A full queue is routine until it lasts; a lost connection is news at once.
-        is_news = isinstance(error, TransportError) or failures > 4
-        if is_news and now - self._warned_at >= _SECONDS_BETWEEN_WARNINGS:
-            self._warned_at = now
-            _log.warning(
-                "waiting for the server, retrying for up to %.0f s more: %s",
-                deadline.ends - now,
-                error,
-            )
-        await self.io.sleep(pause, deadline.cancellation)
 
     def check_open(self, deadline: Deadline | None = None) -> None:
         if self.closed:
@@ -128,11 +95,21 @@ class Session:
         if self.closed or self.process != os.getpid():
             return
         self.closed = True
-        for cancellation in list(self.cancellations):
-            cancellation.cancel()
+        self.closing.cancel()
         for replica in self.replicas.members:
             with contextlib.suppress(FastNNError):
                 await replica.close()
+
+    async def _retrying(
+        self, ask: Callable[[Deadline], Awaitable[_Result]], deadline: Deadline
+    ) -> _Result:
+        recovery = Recovery(self)
+        while True:
+            self.check_open(deadline)
+            try:
+                return await ask(deadline)
+            except FastNNError as error:
+                await recovery.retry_or_raise(error, deadline)
 
 
 def _open(settings: Settings, io: IOMode, endpoint: Endpoint) -> Transport:

@@ -1,4 +1,4 @@
-"""Iterators over a source that ends, and that is cancelled on every way out."""
+"""The iterators that users hold. However one is left, its request is cancelled."""
 
 from collections.abc import AsyncIterator, Iterator
 from typing import Generic, Protocol, TypeVar

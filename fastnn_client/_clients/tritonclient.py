@@ -1,10 +1,12 @@
 """NVIDIA's own client for an endpoint, which FastNN exposes as `triton_client`."""
 
+import ssl
 from types import ModuleType
 from typing import Any
 
 from fastnn_client._transports.tls import ssl_context
 from fastnn_client._values.endpoint import Endpoint
+from fastnn_client._values.limits import MESSAGE_BYTES
 
 
 def make_triton_client(package: ModuleType, endpoint: Endpoint) -> Any:
@@ -19,8 +21,15 @@ def make_triton_client(package: ModuleType, endpoint: Endpoint) -> Any:
             "private_key": tls.key or tls.cert,
             "certificate_chain": tls.cert,
         }
+        if tls.server_name:
+            # These replace tritonclient's own options, which lift gRPC's limit of 4 MiB.
+            options["channel_args"] = [
+                ("grpc.ssl_target_name_override", tls.server_name),
+                ("grpc.max_send_message_length", MESSAGE_BYTES),
+                ("grpc.max_receive_message_length", MESSAGE_BYTES),
+            ]
     elif package.__name__.endswith(".aio"):
-        options = {"ssl_context": ssl_context(tls)}
+        options = {"ssl_context": _expecting(ssl_context(tls), tls.server_name)}
     else:
         import gevent.ssl
 
@@ -28,4 +37,18 @@ def make_triton_client(package: ModuleType, endpoint: Endpoint) -> Any:
         if tls.cert is not None:
             context.load_cert_chain(tls.cert, tls.key)
         options = {"ssl_context_factory": lambda **_: context}
+        if tls.server_name:
+            options["ssl_options"] = {"server_hostname": tls.server_name}
     return package.InferenceServerClient(url, ssl=True, **options)
+
+
+def _expecting(context: ssl.SSLContext, server_name: str | None) -> ssl.SSLContext:
+    """tritonclient gives aiohttp a context but no name, so the context has to carry it."""
+    wrap_bio = context.wrap_bio
+
+    def wrap_for_name(*arguments: Any, **options: Any) -> ssl.SSLObject:
+        return wrap_bio(*arguments, **options | {"server_hostname": server_name})
+
+    if server_name:
+        context.wrap_bio = wrap_for_name  # type: ignore[method-assign]
+    return context

@@ -54,7 +54,10 @@ _PROXY_GAVE_UP = re.compile(
     r"|reset reason: (?!(local |remote )?connection (failure|timeout)|overflow)",
     re.IGNORECASE,
 )
-_UNKNOWN_MODEL = re.compile(r"Request for unknown model: .*(is not found|no available versions)")
+_UNKNOWN_MODEL = re.compile(
+    r"Request for unknown model: .*(is not found|no available versions)"
+    r"|Model .* not found|Model with name .* does not exist"  # MLServer's words, and KServe's
+)
 
 
 def http_error(status: int, body: bytes, retry_after: bytes | None = None) -> FastNNError:

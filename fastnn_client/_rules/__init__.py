@@ -1,1 +1,1 @@
-"""Every decision about a batch or a failure, for both protocols. No I/O."""
+"""Binding, casting and splitting batches, and which failures to retry. No I/O."""

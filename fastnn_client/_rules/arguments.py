@@ -28,8 +28,13 @@ def check_model_name(name: Any) -> str:
 
 def check_model_version(version: str | int | None) -> str:
     text = "" if version is None else str(version)
-    if not re.fullmatch(r"[0-9]{0,18}", text):
-        raise InputError(f"model_version must be a whole number, not {version!r}")
+    # Triton numbers its versions; other servers of the protocol also name them.
+    if not re.fullmatch(
+        r"[0-9]{0,18}|[A-Za-z][\w.+-]{0,127}|[0-9]+(\.[\w+-]+){2,8}", text, re.ASCII
+    ):
+        raise InputError(
+            f"model_version must be a whole number, or a name such as v1.2.0, not {version!r}"
+        )
     return text
 
 

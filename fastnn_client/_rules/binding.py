@@ -1,5 +1,6 @@
 """Mapping a batch onto a model's inputs."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,15 +13,19 @@ from fastnn_client._values.errors import InputError
 from fastnn_client._values.messages import Reply, Tensor
 from fastnn_client._values.spec import ModelSpec, TensorSpec
 
+_log = logging.getLogger("fastnn_client")
+
 _REMEMBERED_SHAPES = 512
+_MASK = "attention_mask"
+_RENAME = 'rename with input_names={"ours": "theirs"}, or --input-name OURS=THEIRS'
 
 
 class Bound(NamedTuple):
-    """Inputs ready to send. `bare` means that the batch axis is ours, and comes off the outputs."""
+    """Inputs ready to send. A batch axis that was added here comes off the outputs again."""
 
     inputs: tuple[Tensor, ...]
     rows: int | None
-    bare: bool
+    added_batch_axis: bool
 
 
 class Binder:
@@ -42,13 +47,21 @@ class Binder:
         ):
             raise InputError("output_names must leave every output with one name of its own")
         self._output_types = {output.name: output.datatype for output in spec.outputs}
+        self._warned = False
         self._fitted: dict[Any, tuple[list[Shape], int | None, bool]] = {}
 
     def bind(self, batch: Any) -> Bound:
+        if not self.spec.inputs and not self.spec.config_known:
+            raise InputError(
+                f"model {self.spec.name!r} declares no tensors, so no batch can be bound to it: "
+                "list its inputs and outputs in its metadata on the server"
+            )
         values = unpack(batch)
         chosen = self._by_position(values) if isinstance(values, tuple) else self._by_name(values)
         if len(chosen) < len(self.spec.inputs):
             self._check_missing(chosen, values)
+        if not isinstance(values, tuple) and _MASK in values and _MASK not in self._by_key:
+            self._check_not_padded(values[_MASK])
         names, tensors, given = [], [], []
         for declared in self.spec.inputs:
             if declared.name in chosen:
@@ -63,9 +76,12 @@ class Binder:
                 self._fitted.clear()
             used = [declared for declared in self.spec.inputs if declared.name in chosen]
             fitted = self._fitted[key] = fit_shapes(self.spec, list(zip(used, given, strict=True)))
-        shapes, rows, bare = fitted
+            self._warn_of_joined_texts(used, given, fitted[0])
+        shapes, rows, added_batch_axis = fitted
         return Bound(
-            tuple(tensors if shapes == given else map(reshape, tensors, shapes)), rows, bare
+            tuple(tensors if shapes == given else map(reshape, tensors, shapes)),
+            rows,
+            added_batch_axis,
         )
 
     def select_outputs(self, wanted: tuple[str, ...]) -> tuple[str, ...]:
@@ -84,7 +100,8 @@ class Binder:
 
     def _by_position(self, values: tuple[Any, ...]) -> dict[str, Any]:
         if len(values) > len(self.spec.inputs):
-            raise InputError(f"got {len(values)} values, but {self._takes()}")
+            hint = ". A list binds by position: write the rows of one input as [rows]"
+            raise InputError(f"got {len(values)} values, but {self._takes()}{hint}")
         pairs = zip(self.spec.inputs, values, strict=False)
         return {declared.name: value for declared, value in pairs if value is not None}
 
@@ -92,18 +109,11 @@ class Binder:
         chosen = {}
         for key, value in values.items():
             declared = self._by_key.get(key)
-            if value is None:
+            if value is None or declared is None:
                 continue
-            if declared is None:
-                if key == "attention_mask" and not to_array(value, "FP64").all():
-                    raise InputError(
-                        "the batch is padded (its attention_mask has zeros), but the model takes "
-                        f"no attention_mask and would read the padding as text; {self._takes()}"
-                    )
-            elif declared.name in chosen:
+            if declared.name in chosen:
                 raise InputError(f"input {declared.name!r} is given twice, once as {key!r}")
-            else:
-                chosen[declared.name] = value
+            chosen[declared.name] = value
         return chosen
 
     def _check_missing(
@@ -117,15 +127,42 @@ class Binder:
                 if declared.name not in chosen and _nearly_spells(key, name):
                     raise InputError(f"{key!r} is no input: did you mean {name!r}? {self._takes()}")
         # Only the config says what is optional. Without it, the server is the judge.
-        blind = self.spec.max_batch_size is None and bool(chosen)
+        server_judges = not self.spec.config_known and bool(chosen)
         missing = [
             entry.name
             for entry in self.spec.inputs
-            if entry.name not in chosen and not entry.optional and not blind
+            if entry.name not in chosen and not entry.optional and not server_judges
         ]
         if missing:
             got = f"the keys {', '.join(keys)}" if keys else f"{len(values)} values"
-            raise InputError(f"no value for {', '.join(missing)}: got {got}, but {self._takes()}")
+            unused = [key for key in keys if key not in self._by_key]
+            hint = f". If these are other names for its inputs, {_RENAME}" if unused else ""
+            raise InputError(
+                f"no value for {', '.join(missing)}: got {got}, but {self._takes()}{hint}"
+            )
+
+    def _check_not_padded(self, mask: Any) -> None:
+        if mask is not None and not to_array(mask, "FP64").all():
+            raise InputError(
+                f"the batch is padded (its {_MASK} has zeros), but the model takes no {_MASK} and "
+                f"would read the padding as text; {self._takes()}. If one of these is the mask, "
+                f"{_RENAME}"
+            )
+
+    def _warn_of_joined_texts(
+        self, inputs: list[TensorSpec], given: list[Shape], fitted: list[Shape]
+    ) -> None:
+        """Where a row holds any number of texts, a flat list may have been meant as rows."""
+        for declared, shape, new in zip(inputs, given, fitted, strict=True):
+            is_list = declared.datatype == "BYTES" and len(shape) == 1 and shape[0] > 1
+            if is_list and new == (1, *shape) and declared.shape[-1] == -1 and not self._warned:
+                self._warned = True
+                _log.warning(
+                    "the %d texts for input %s are sent as one row. For a row each, write "
+                    '[["a"], ["b"]]; for one row, [["a", "b"]]',
+                    shape[0],
+                    declared,
+                )
 
     def _check_known(self, names: Any, declared: tuple[TensorSpec, ...], kind: str) -> None:
         known = [entry.name for entry in declared]

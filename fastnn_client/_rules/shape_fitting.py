@@ -18,7 +18,7 @@ def fits(shape: Shape, declared: Shape) -> bool:
 def fit_shapes(
     spec: ModelSpec, given: list[tuple[TensorSpec, Shape]]
 ) -> tuple[list[Shape], int | None, bool]:
-    """The shape to send each input in, the number of rows, and whether this is one bare example.
+    """The shape to send each input in, the number of rows, and whether a batch axis was added.
 
     A model without batching has `None` rows.
     """
@@ -60,9 +60,9 @@ def _trails(declared: TensorSpec, shape: Shape) -> bool:
 
 def _fit(spec: ModelSpec, declared: TensorSpec, shape: Shape) -> Shape:
     wanted = declared.shape
-    if spec.max_batch_size is None and shape[:1] == (0,):
+    if not spec.config_known and shape[:1] == (0,):
         # A batching model would never answer, and only the config tells whether this is one.
-        raise InputError(f"input {declared} has no rows, and the model's config is restricted")
+        raise InputError(f"input {declared} has no rows, and the model's config is not known")
     if fits(shape, wanted):
         return shape
     if not shape and fits(ones := (1,) * len(wanted), wanted):

@@ -76,7 +76,7 @@ def empty_reply(spec: ModelSpec, version: str, wanted: tuple[str, ...]) -> Reply
 
 
 def without_batch_axis(reply: Reply, spec: ModelSpec) -> Reply:
-    """Take off the axis that was added to a bare example."""
+    """Take off the axis that was added to a single example."""
     # Some backends answer with fewer axes than they declare; those have none to take off.
     ranks = {o.name: len(o.shape) for o in spec.outputs if not o.is_shape_tensor}
     outputs = tuple(

@@ -13,21 +13,24 @@ _REMEMBERED_SLOTS = 4096
 
 
 class Cancellation:
-    """Lets one thread interrupt the calls that block others."""
+    """Lets one thread interrupt the calls that block others. It is cancelled with any parent."""
 
-    __slots__ = ("__weakref__", "_aborts", "_lock", "cancelled")
+    __slots__ = ("_aborts", "_lock", "_parents", "cancelled")
 
-    def __init__(self) -> None:
+    def __init__(self, *parents: "Cancellation | None") -> None:
         self.cancelled = False
         self._aborts: set[Callable[[], object]] = set()
         self._lock = threading.RLock()  # a finalizer may cancel at any point
+        self._parents = parents
+        for parent in parents:
+            if parent is not None:
+                parent.watch(self.cancel)
 
-    @property
-    def event(self) -> "Cancellation":
-        return self
-
-    def is_set(self) -> bool:
-        return self.cancelled
+    def detach(self) -> None:
+        """Let the parents forget it."""
+        for parent in self._parents:
+            if parent is not None:
+                parent.unwatch(self.cancel)
 
     def cancel(self) -> None:
         with self._lock:
@@ -107,6 +110,10 @@ class Deadline:
             self.ends = max(self.ends, self._answers.last_ahead_of(self._began) + self.seconds)
         return self.ends - monotonic()
 
+    def check_cancelled(self) -> None:
+        if self.cancellation is not None:
+            self.cancellation.check()
+
     def record_answer(self) -> None:
         """Move the deadlines of the requests behind this one."""
         if self._answers is not None:
@@ -121,7 +128,8 @@ class Deadline:
 
     def within(self, seconds: float) -> "Deadline":
         """A deadline for one step: `seconds` from now, unless this one comes first."""
-        return self if self.ends - monotonic() <= seconds else Deadline(seconds, self.cancellation)
+        is_first = self.ends - monotonic() <= seconds and self.left() <= seconds
+        return self if is_first else Deadline(seconds, self.cancellation)
 
     def under(
         self, cancellation: Cancellation | None, answers: AnswerLog | None = None

@@ -1,4 +1,4 @@
-"""What a transport does. Shared memory and replicas wrap one, and look like one."""
+"""What the HTTP and gRPC transports do. The shared memory transport wraps either."""
 
 from typing import Protocol
 

@@ -11,6 +11,7 @@ from fastnn_client._transports.tls import ssl_context
 from fastnn_client._transports.waiting import IOMode
 from fastnn_client._values.endpoint import Endpoint
 from fastnn_client._values.errors import ConnectError, RequestTimeout
+from fastnn_client._values.outputs import Renderer
 
 _HTTP2_SETTINGS = b"\x04"  # the frame type, at offset 3, with which a gRPC port greets
 _SECONDS_TO_DIAGNOSE = 1.0
@@ -27,6 +28,17 @@ def open_transport(endpoint: Endpoint, headers: Headers, io: IOMode) -> Transpor
     from fastnn_client._transports.http import HttpTransport
 
     return HttpTransport(endpoint, headers, io.blocks)
+
+
+def response_renderer(endpoint: Endpoint) -> Renderer:
+    """What shows a reply in the type that tritonclient has for the protocol."""
+    if endpoint.protocol == "grpc":
+        from fastnn_client._codecs import grpc
+
+        return grpc.render_response
+    from fastnn_client._codecs import http
+
+    return http.render_response
 
 
 async def find_protocol(endpoint: Endpoint, io: IOMode, deadline: Deadline) -> str:

@@ -1,14 +1,17 @@
-"""One server that holds the model."""
+"""One server that holds the model: its connection, its health, and single attempts on it."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
-from fastnn_client._codecs.descriptions import read_spec
+from fastnn_client._codecs.descriptions import read_spec, read_versions
+from fastnn_client._rules.retrying import proxy_gave_up
 from fastnn_client._transports.deadline import Deadline
 from fastnn_client._transports.interface import Replies, Transport
-from fastnn_client._transports.opening import diagnose, find_protocol
+from fastnn_client._transports.opening import diagnose, find_protocol, response_renderer
 from fastnn_client._transports.waiting import IOMode
 from fastnn_client._values.endpoint import Endpoint
 from fastnn_client._values.errors import (
@@ -24,46 +27,62 @@ from fastnn_client._values.errors import (
     Unavailable,
 )
 from fastnn_client._values.messages import Answer, Query, Reply, Request
+from fastnn_client._values.outputs import Renderer
 from fastnn_client._values.spec import ModelSpec
 
-_LONGEST_REST = 5.0
+_LONGEST_BACKOFF = 5.0
 _USE_STREAM = "use client.stream(), or a sequence's stream()"
+# Triton can restrict the config call, and other servers of the protocol lack it.
+_NO_CONFIG = (AccessDenied, InvalidRequest, ModelNotFound, ProtocolError)
 
 
 class Description(NamedTuple):
-    """A model's spec, and the metadata and config behind it in tritonclient's types."""
+    """A model's spec, with its metadata, config and responses in tritonclient's types."""
 
     spec: ModelSpec
     metadata: Any
     config: Any
+    render_response: Renderer
 
 
 class Replica:
+    """A server, and what `Replicas` knows of its health.
+
+    Attributes:
+        in_flight: This client's requests that it holds.
+        healthy: Whether it has been seen to serve the signature in use since it last failed.
+        failure: Why it is backed off, until it answers a request or a check.
+        backoff_ends: Until then other replicas are preferred, and it is not checked.
+        retry_after_ends: Until then it has asked to be sent nothing.
+        answered_at: When it last answered a request or a ping.
+    """
+
     def __init__(
         self, endpoint: Endpoint, open_transport: Callable[[Endpoint], Transport], io: IOMode
     ) -> None:
         self.endpoint = endpoint
-        self.busy = 0
-        self.checked = False  # seen to serve the signature in use, since it last failed
-        self.failures = 0
-        self.rests_until = 0.0
-        self.has_answered = False
+        self.in_flight = 0
+        self.healthy = False
+        self.failure: FastNNError | None = None
+        self.backoff_ends = self.retry_after_ends = self.answered_at = 0.0
+        self._failures = 0
+        self._was_reached = False
         self._open, self._io = open_transport, io
-        self._opened: dict[None, Transport] = {}  # setdefault lets threads race without a lock
+        self._transport: Transport | None = None
+        self._opening = threading.Lock()
 
     async def reach(self, deadline: Deadline) -> Transport:
-        if not self._opened:
-            if self.endpoint.protocol is None:
-                protocol = await find_protocol(self.endpoint, self._io, deadline)
-                self.endpoint = replace(self.endpoint, protocol=protocol)
-            transport = self._open(self.endpoint)
-            if self._opened.setdefault(None, transport) is not transport:
-                await transport.close()
-        return self._opened[None]
+        if self._transport is None and self.endpoint.protocol is None:
+            protocol = await find_protocol(self.endpoint, self._io, deadline)
+            self.endpoint = replace(self.endpoint, protocol=protocol)
+        with self._opening:
+            if self._transport is None:
+                self._transport = self._open(self.endpoint)
+            return self._transport
 
     async def infer(self, request: Request, deadline: Deadline) -> Reply:
         """One attempt that expects one response, whatever kind of model the server holds."""
-        transport = await self.reach(deadline)
+        transport = self._transport or await self.reach(deadline)
         if not request.spec.decoupled:
             try:
                 return await transport.infer(request, deadline)
@@ -88,44 +107,72 @@ class Replica:
         return await (await self.reach(deadline)).stream(request, deadline)
 
     async def ask(self, query: Query, deadline: Deadline) -> Answer:
+        """One call to the control plane. Before the first answer, a failure is diagnosed."""
         try:
             answer = await (await self.reach(deadline)).ask(query, deadline)
         except (TransportError, ProtocolError, InvalidRequest, Unavailable) as error:
-            if not self.has_answered and not isinstance(error, RequestTimeout):
+            asks_to_wait = isinstance(error, Unavailable) and error.retry_after is not None
+            if not (self._was_reached or asks_to_wait or isinstance(error, RequestTimeout)):
                 if advice := await diagnose(self.endpoint, self._io):
                     raise ConnectError(f"cannot connect to {self.endpoint}: {advice}") from error
                 if type(error) is TransportError:
                     raise ConnectError(f"cannot connect to {self.endpoint}: {error}") from None
             raise
-        self.has_answered = True
+        self._was_reached = True
         return answer
+
+    async def answers_ping(self, deadline: Deadline) -> bool:
+        """Whether the server itself is there. A refusal shows that too."""
+        try:
+            await self._read(Query("ServerLive"), deadline)
+        except FastNNError as error:
+            if isinstance(error, TransportError) or proxy_gave_up(error):
+                return False
+        self.answered_at = monotonic()
+        return True
 
     async def describe(self, name: str, version: str, deadline: Deadline) -> Description:
         fields = {"name": name, "version": version}
         try:
-            metadata = await self.ask(Query("ModelMetadata", fields), deadline)
+            metadata = await self._read(Query("ModelMetadata", fields), deadline)
         except ModelNotFound as error:
-            raise ModelNotFound(f"{error}{await self._alternatives(deadline)}") from None
+            raise ModelNotFound(f"{error}{await self._list_models(deadline)}") from None
         try:
-            config = await self.ask(Query("ModelConfig", fields), deadline)
-        except AccessDenied:
-            return Description(read_spec(name, metadata.plain, None), metadata.native, None)
-        spec = read_spec(name, metadata.plain, config.plain)
-        return Description(spec, metadata.native, config.native)
+            config = await self._read(Query("ModelConfig", fields), deadline)
+        except _NO_CONFIG as error:
+            if isinstance(error, ModelNotFound) and "unknown model" in str(error):
+                raise  # Triton's words: it has just unloaded the model
+            config = None
+        spec = read_spec(name, metadata.plain, config and config.plain)
+        render = response_renderer(self.endpoint)
+        return Description(spec, metadata.native, config and config.native, render)
 
-    def rest(self) -> None:
-        """Leave this replica out for a while: longer with each failure in a row."""
-        self.checked = False
-        self.failures += 1
-        self.rests_until = monotonic() + min(_LONGEST_REST, 0.1 * 2.0 ** min(self.failures, 8))
+    async def versions(self, name: str, deadline: Deadline) -> tuple[str, ...]:
+        metadata = await self._read(Query("ModelMetadata", {"name": name}), deadline)
+        return read_versions(metadata.plain)
+
+    def back_off(self, error: FastNNError, at_least: float = 0.0) -> None:
+        """Prefer other replicas for a while: longer with each failure in a row."""
+        self.failure = error
+        self._failures += 1
+        seconds = min(_LONGEST_BACKOFF, 0.1 * 2.0 ** min(self._failures, 8))
+        self.backoff_ends = max(self.backoff_ends, monotonic() + max(seconds, at_least))
+
+    def end_backoff(self) -> None:
+        self.failure, self._failures, self.backoff_ends = None, 0, 0.0
 
     async def close(self) -> None:
-        for transport in self._opened.values():
-            await transport.close()
+        if self._transport is not None:
+            await self._transport.close()
 
-    async def _alternatives(self, deadline: Deadline) -> str:
+    async def _read(self, query: Query, deadline: Deadline) -> Answer:
+        """Ask a query that changes nothing. A thousand tasks that ask at once send it once."""
+        key = (self, query.method, *query.fields.values())
+        return await self._io.share(key, partial(self.ask, query, deadline), deadline)
+
+    async def _list_models(self, deadline: Deadline) -> str:
         try:
-            index = await self.ask(Query("RepositoryIndex"), deadline)
+            index = await self._read(Query("RepositoryIndex"), deadline)
         except FastNNError:
             return ""
         names = sorted(

@@ -1,59 +1,85 @@
-"""Sharing one model's requests among the servers that hold it."""
+"""Choosing among the servers that hold a model, and bringing back those that failed."""
 
 import contextlib
 import itertools
 import logging
 import threading
+from collections.abc import Collection
+from functools import partial
 from time import monotonic
 
-from fastnn_client._rules.retrying import never_ran
-from fastnn_client._transports.deadline import CONNECT_SECONDS, Deadline
+from fastnn_client._rules.retrying import is_transient, outcome_unknown
+from fastnn_client._transports.deadline import CONNECT_SECONDS, Cancellation, Deadline
 from fastnn_client._transports.replica import Description, Replica
+from fastnn_client._transports.waiting import IOMode
 from fastnn_client._values.endpoint import Endpoint
 from fastnn_client._values.errors import (
+    ConnectError,
     FastNNError,
     InputError,
     ModelNotFound,
     ProtocolError,
+    RequestTimeout,
     TransportError,
     Unavailable,
 )
-from fastnn_client._values.messages import Reply, Request
 from fastnn_client._values.spec import ModelSpec
 
 _log = logging.getLogger("fastnn_client")
 
-_AWAY = (TransportError, Unavailable, ModelNotFound, ProtocolError)
-_SECONDS_TO_REJOIN = 1.0
+_REPLICA_FAULTS = (TransportError, Unavailable, ModelNotFound, ProtocolError)
+_SECONDS_FOR_VERSIONS = 1.0
 
 
 class Replicas:
-    def __init__(self, members: list[Replica], model: str, version: str) -> None:
+    def __init__(
+        self, members: list[Replica], model: str, version: str, io: IOMode, closing: Cancellation
+    ) -> None:
         self.members = members
-        self._model, self._version = model, version
+        self._model, self._version, self._io, self._closing = model, version, io, closing
+        self._alone = len(members) == 1
+        members[0].healthy = self._alone  # it has no other's signature to match
         self._turn = itertools.count()
         self._lock = threading.RLock()  # a stream's finalizer may release at any point
 
     async def describe(self, deadline: Deadline) -> Description:
         """The model as every replica that answers describes it."""
-        if len(self.members) == 1:
+        if self._alone:
             return await self.members[0].describe(self._model, self._version, deadline)
         found: list[tuple[Replica, Description]] = []
         errors: list[FastNNError] = []
-        for replica in sorted(self.members, key=lambda member: member.failures):
-            if found and replica.rests_until > monotonic():
+        for replica in sorted(self.members, key=lambda member: member.failure is not None):
+            if found and replica.failure is not None:
+                replica.healthy = False  # so it is checked in the background
                 continue
-            share = min(CONNECT_SECONDS, deadline.remaining() / (len(self.members) - len(errors)))
             try:
-                found.append((replica, await self._describe(replica, deadline.within(share))))
-            except _AWAY as error:
+                left = len(self.members) - len(errors)
+                found.append((replica, await self._describe(replica, deadline, left)))
+            except _REPLICA_FAULTS as error:
                 errors.append(error)
         if not found:
-            raise type(errors[0])("no replica answers: " + "; ".join(map(str, errors)))
+            error = _worth_waiting_for(errors)
+            error.args = ("no replica answers: " + "; ".join(map(str, errors)),)
+            raise error
         for replica, description in found:
             _check_same(found[0][1].spec, description.spec, replica)
-            replica.checked = True
+            self._mark_healthy(replica)
         return found[0][1]
+
+    async def versions(self, deadline: Deadline) -> tuple[str, ...] | None:
+        """The model's versions on the first healthy replica that answers, if there is one."""
+        if self._alone:
+            _check_not_held(self.members[0])
+            return await self.members[0].versions(self._model, deadline)
+        for replica in self.members:
+            if replica.healthy and replica.failure is None:
+                step = deadline.within(min(_SECONDS_FOR_VERSIONS, deadline.remaining() / 4))
+                try:
+                    return await replica.versions(self._model, step)
+                except _REPLICA_FAULTS as error:
+                    deadline.check_cancelled()
+                    self.mark_failed(replica, error)
+        return None
 
     async def first_endpoint(self, deadline: Deadline) -> Endpoint:
         """The first replica whose port says which protocol it speaks."""
@@ -64,94 +90,152 @@ class Replicas:
         await self.members[-1].reach(deadline)
         return self.members[-1].endpoint
 
-    async def acquire(self, spec: ModelSpec, deadline: Deadline) -> Replica:
+    async def acquire(
+        self,
+        spec: ModelSpec,
+        deadline: Deadline,
+        version: str = "",
+        avoid: Collection[Replica] = (),
+    ) -> Replica:
         """The least busy healthy replica, counted as busier until it is released."""
-        if len(self.members) == 1:
-            return self.members[0]
-        errors: list[FastNNError] = []
-        untried = list(self.members)
-        while untried:
-            replica = self._choose(untried)
-            untried.remove(replica)
-            try:
-                if not replica.checked:
-                    share = min(_SECONDS_TO_REJOIN, deadline.remaining() / 2)
-                    step = deadline.within(share) if untried else deadline
-                    _check_same(spec, (await self._describe(replica, step)).spec, replica)
-                    replica.checked = True
-                return replica
-            except BaseException as error:
-                self.release(replica)
-                if not isinstance(error, _AWAY):
-                    raise
-                errors.append(error)
-        # Prefer an error that is worth waiting out.
-        raise next((error for error in errors if never_ran(error)), errors[-1])
-
-    def release(self, replica: Replica, error: BaseException | None = None) -> None:
-        if len(self.members) > 1:
-            with self._lock:
-                replica.busy -= 1
-            if isinstance(error, _AWAY):
-                self._rest(replica, error)
-
-    def has_another(self, error: BaseException) -> bool:
-        """Whether a request that `error` kept from running can go to a healthy replica now."""
-        untouched = never_ran(error) or isinstance(error, ModelNotFound)
-        return untouched and any(member.checked for member in self.members)
-
-    async def infer(self, request: Request, deadline: Deadline) -> Reply:
-        """Make one attempt, passing over replicas that turn the request away unseen."""
-        spare = len(self.members) - 1
-        if not spare:
-            return await self.members[0].infer(request, deadline)
-        while True:
-            replica = await self.acquire(request.spec, deadline)
-            try:
-                reply = await replica.infer(request, deadline)
-            except BaseException as error:
-                cancelled = deadline.cancellation and deadline.cancellation.event.is_set()
-                self.release(replica, None if cancelled else error)
-                if not (spare and self.has_another(error)):
-                    raise
-                spare -= 1
-            else:
-                self.release(replica)
-                return reply
-
-    def _choose(self, candidates: list[Replica]) -> Replica:
+        if self._alone:
+            replica = self.members[0]
+            if replica.retry_after_ends:
+                _check_not_held(replica)
+            if not replica.healthy:
+                await self._check(replica, spec, version, deadline, 1)
+            return replica
+        candidates = [member for member in self.members if member not in avoid]
+        ready = self.ready(avoid) or [await self._find(candidates, spec, version, deadline)]
         now, count, turn = monotonic(), len(self.members), next(self._turn)
         with self._lock:
             replica = min(
-                candidates,
-                key=lambda r: (r.rests_until > now, r.busy, (self.members.index(r) - turn) % count),
+                ready,
+                key=lambda r: (
+                    r.backoff_ends > now,
+                    r.in_flight,
+                    (self.members.index(r) - turn) % count,
+                ),
             )
-            replica.busy += 1
-            if not replica.checked:  # one caller finds out whether it is back
-                replica.rests_until = now + _SECONDS_TO_REJOIN
+            replica.in_flight += 1
+            due = [r for r in candidates if not r.healthy and r.backoff_ends <= now]
+            for failed in due:
+                failed.backoff_ends = now + CONNECT_SECONDS  # one check at a time
+        for failed in due:
+            self._io.spawn(partial(self._check_in_background, failed, spec), self._closing)
         return replica
 
-    async def _describe(self, replica: Replica, deadline: Deadline) -> Description:
-        try:
-            description = await replica.describe(self._model, self._version, deadline)
-        except _AWAY as error:
-            self._rest(replica, error)
-            raise
-        if replica.failures:
-            _log.info("replica %s is back", replica.endpoint)
-        replica.failures, replica.rests_until = 0, 0.0
-        return description
+    def release(self, replica: Replica, error: BaseException | None = None) -> None:
+        if not self._alone:
+            with self._lock:
+                replica.in_flight -= 1
+            if isinstance(error, _REPLICA_FAULTS):
+                self.mark_failed(replica, error)
+            elif error is None and replica.healthy and replica.failure is not None:
+                replica.end_backoff()
 
-    def _rest(self, replica: Replica, error: BaseException) -> None:
-        if not replica.failures:
-            level = logging.INFO if isinstance(error, Unavailable) else logging.WARNING
+    def ready(self, avoid: Collection[Replica] = ()) -> list[Replica]:
+        """The replicas that can be sent a request now."""
+        now = monotonic()
+        return [
+            member
+            for member in self.members
+            if member.healthy and member.retry_after_ends <= now and member not in avoid
+        ]
+
+    def outage(self) -> FastNNError | None:
+        """The failure of a replica that is expected back, if there is one."""
+        for member in self.members:
+            if (failure := member.failure) is not None and (
+                is_transient(failure) or isinstance(failure, RequestTimeout)
+            ):
+                return Unavailable(f"replica {member.endpoint} is away: {failure}")
+        return None
+
+    def mark_failed(self, replica: Replica, error: FastNNError, at_least: float = 0.0) -> None:
+        """Back off. Unless the server itself refused, it must pass a check to be used again."""
+        if replica.failure is None and not self._alone:
+            level = logging.INFO if type(error) is Unavailable else logging.WARNING
             _log.log(level, "skipping replica %s for now: %s", replica.endpoint, error)
-        replica.rest()
+        if isinstance(error, ConnectError) or outcome_unknown(error):
+            replica.healthy = False
+        replica.back_off(type(error)(str(error)), at_least)  # a copy holds no frames or batch
+
+    async def _find(
+        self, candidates: list[Replica], spec: ModelSpec, version: str, deadline: Deadline
+    ) -> Replica:
+        """With none ready, the first that passes a check."""
+        errors: list[FastNNError] = []
+        for replica in sorted(candidates, key=lambda r: (r.retry_after_ends, r.backoff_ends)):
+            try:
+                _check_not_held(replica)
+                if not replica.healthy:
+                    left = len(candidates) - len(errors)
+                    await self._check(replica, spec, version, deadline, left)
+                return replica
+            except _REPLICA_FAULTS as error:
+                errors.append(error)
+        raise _worth_waiting_for(errors)
+
+    async def _check(
+        self, replica: Replica, spec: ModelSpec, version: str, deadline: Deadline, left: int
+    ) -> None:
+        theirs = (await self._describe(replica, deadline, left)).spec
+        if version and theirs.versions and version not in theirs.versions:
+            error = ModelNotFound(f"{replica.endpoint} has no version {version} of {spec.name!r}")
+            self.mark_failed(replica, error)
+            raise error
+        if not self._alone:
+            _check_same(spec, theirs, replica)
+        self._mark_healthy(replica)
+
+    async def _check_in_background(
+        self, replica: Replica, spec: ModelSpec, cancellation: Cancellation | None
+    ) -> None:
+        try:
+            await self._check(replica, spec, "", Deadline(CONNECT_SECONDS, cancellation), 1)
+        except _REPLICA_FAULTS:
+            pass  # it is backed off again
+        except FastNNError as error:  # another signature, or credentials that it refuses
+            if type(replica.failure) is not type(error) and not self._closing.cancelled:
+                _log.warning("leaving out replica %s: %s", replica.endpoint, error)
+            replica.back_off(type(error)(str(error)))
+
+    async def _describe(self, replica: Replica, deadline: Deadline, left: int) -> Description:
+        """Describe one of `left` replicas that share the time."""
+        seconds = min(CONNECT_SECONDS, deadline.remaining() / left)
+        step = deadline if left == 1 and seconds < CONNECT_SECONDS else deadline.within(seconds)
+        try:
+            return await replica.describe(self._model, self._version, step)
+        except _REPLICA_FAULTS as error:
+            deadline.check_cancelled()
+            replica.healthy, replica.backoff_ends = False, 0.0
+            self.mark_failed(replica, error)
+            if isinstance(error, RequestTimeout) and step is not deadline:
+                raise ConnectError(f"cannot connect to {replica.endpoint}: {error}") from None
+            raise
+
+    def _mark_healthy(self, replica: Replica) -> None:
+        if replica.failure is not None:
+            _log.info("replica %s is back", replica.endpoint)
+        replica.healthy = True
+        replica.end_backoff()
 
 
 def signature(spec: ModelSpec) -> tuple[object, ...]:
     """What decides how a batch is sent and read."""
     return spec.inputs, spec.outputs, spec.max_batch_size, spec.decoupled, spec.stateful
+
+
+def _worth_waiting_for(errors: list[FastNNError]) -> FastNNError:
+    return next(filter(is_transient, errors), errors[0])
+
+
+def _check_not_held(replica: Replica) -> None:
+    if (seconds := replica.retry_after_ends - monotonic()) > 0:
+        error = Unavailable(f"{replica.endpoint} has asked for a pause, with Retry-After")
+        error.retry_after = seconds
+        raise error
 
 
 def _check_same(ours: ModelSpec, theirs: ModelSpec, replica: Replica) -> None:

@@ -1,116 +1,136 @@
-"""The two ways to wait: by blocking a thread, or by suspending a task."""
+"""Sleeping and background work, with threads for the blocking client and tasks for asyncio."""
 
 import asyncio
+import contextlib
+import copy
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Coroutine, Hashable
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
-from fastnn_client._transports.deadline import Cancellation
+from fastnn_client._transports.deadline import Cancellation, Deadline
+from fastnn_client._transports.worker_pools import (
+    Job,
+    TaskPool,
+    ThreadPool,
+    WorkerPool,
+    run_blocking,
+    start_thread,
+)
+from fastnn_client._values.errors import FastNNError, RequestTimeout
 
-Result = TypeVar("Result")
-Job = Callable[[Cancellation | None], Coroutine[Any, Any, Result]]
+__all__ = ["AsyncIO", "BlockingIO", "IOMode", "WorkerPool", "run_blocking"]
 
-
-def run_blocking(steps: Coroutine[Any, Any, Result]) -> Result:
-    """Run a coroutine that blocks where it would otherwise suspend."""
-    try:
-        steps.send(None)
-    except StopIteration as finished:
-        result: Result = finished.value
-        return result
-    raise RuntimeError("a blocking call tried to suspend")
-
-
-class WorkerPool(Protocol[Result]):
-    """Runs a bounded number of jobs at once, and hands their results back in order."""
-
-    def __len__(self) -> int: ...
-
-    def start(self, job: Job[Result]) -> None: ...
-
-    async def take(self) -> Result: ...
-
-    def close(self) -> None:
-        """Cancel the jobs that were not taken."""
+_Result = TypeVar("_Result")
+_Work = Callable[[], Coroutine[Any, Any, _Result]]
 
 
-class ThreadPool(Generic[Result]):
-    def __init__(self, size: int, parent: Cancellation | None) -> None:
-        self._threads = ThreadPoolExecutor(size, thread_name_prefix="fastnn")
-        self._started: deque[Future[Result]] = deque()
-        self._cancellation, self._parent = Cancellation(), parent
-        if parent:
-            parent.watch(self._cancellation.cancel)
-
-    def __len__(self) -> int:
-        return len(self._started)
-
-    def start(self, job: Job[Result]) -> None:
-        cancellation = self._cancellation
-        self._started.append(self._threads.submit(lambda: run_blocking(job(cancellation))))
-
-    async def take(self) -> Result:
-        return self._started.popleft().result()
-
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        self._cancellation.cancel()
-        if self._parent:
-            self._parent.unwatch(self._cancellation.cancel)
-
-
-class TaskPool(Generic[Result]):
-    def __init__(self, size: int, parent: Cancellation | None) -> None:
-        self._turns = asyncio.Semaphore(size)
-        self._started: deque[asyncio.Task[Result]] = deque()
-
-    def __len__(self) -> int:
-        return len(self._started)
-
-    def start(self, job: Job[Result]) -> None:
-        task = asyncio.ensure_future(self._run(job))
-        # Failures behind the first are never taken; asyncio would log each of them.
-        task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        self._started.append(task)
-
-    async def take(self) -> Result:
-        return await self._started.popleft()
-
-    def close(self) -> None:
-        for task in self._started:
-            task.cancel()
-
-    async def _run(self, job: Job[Result]) -> Result:
-        async with self._turns:
-            return await job(None)
-
-
-async def _block(seconds: float, cancellation: Cancellation | None) -> None:
-    if cancellation is None:
-        return time.sleep(seconds)
-    asleep = threading.Lock()
-    asleep.acquire()
-    cancellation.watch(asleep.release)
-    try:
-        asleep.acquire(timeout=seconds)
-    finally:
-        cancellation.unwatch(asleep.release)
-
-
-async def _suspend(seconds: float, cancellation: Cancellation | None) -> None:
-    await asyncio.sleep(seconds)
-
-
-class IOMode(NamedTuple):
+class IOMode(Protocol):
     """All that differs between the blocking client and the asyncio one, above the sockets."""
 
     blocks: bool
-    sleep: Callable[[float, Cancellation | None], Coroutine[Any, Any, None]]
-    pool: Callable[[int, Cancellation | None], WorkerPool[Any]]
+
+    async def sleep(self, seconds: float, cancellation: Cancellation | None) -> None: ...
+
+    def pool(self, size: int, parent: Cancellation | None) -> WorkerPool[Any]: ...
+
+    def call_later(self, seconds: float, callback: Callable[[], None]) -> None: ...
+
+    def spawn(self, job: Job[None], parent: Cancellation) -> None:
+        """Run `job` in the background until it ends or `parent` is cancelled."""
+
+    async def share(self, key: Hashable, work: _Work[_Result], deadline: Deadline) -> _Result:
+        """The result of `work`, or of the same work if it is already under way."""
 
 
-BLOCKING = IOMode(True, _block, ThreadPool)
-ASYNCIO = IOMode(False, _suspend, TaskPool)
+class BlockingIO:
+    blocks = True
+
+    async def sleep(self, seconds: float, cancellation: Cancellation | None) -> None:
+        if cancellation is None:
+            return time.sleep(seconds)
+        asleep = threading.Lock()
+        asleep.acquire()
+        cancellation.watch(asleep.release)
+        try:
+            asleep.acquire(timeout=seconds)
+        finally:
+            cancellation.unwatch(asleep.release)
+
+    def pool(self, size: int, parent: Cancellation | None) -> WorkerPool[Any]:
+        return ThreadPool(size, parent)
+
+    def call_later(self, seconds: float, callback: Callable[[], None]) -> None:
+        def wait_and_call() -> None:
+            time.sleep(seconds)
+            callback()
+
+        start_thread(wait_and_call, stop=lambda: None)
+
+    def spawn(self, job: Job[None], parent: Cancellation) -> None:
+        def run() -> None:
+            try:
+                run_blocking(job(cancellation))
+            finally:
+                cancellation.detach()
+
+        cancellation = Cancellation(parent)
+        start_thread(run, stop=cancellation.cancel)
+
+    async def share(self, key: Hashable, work: _Work[_Result], deadline: Deadline) -> _Result:
+        return await work()  # threads are too few for their repeats to matter
+
+
+class AsyncIO:
+    """For one event loop."""
+
+    blocks = False
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._tasks: set[asyncio.Task[None]] = set()  # the loop holds them only weakly
+        self._under_way: dict[Hashable, asyncio.Future[Any]] = {}
+
+    async def sleep(self, seconds: float, cancellation: Cancellation | None) -> None:
+        await asyncio.sleep(seconds)
+
+    def pool(self, size: int, parent: Cancellation | None) -> WorkerPool[Any]:
+        return TaskPool(size)
+
+    def call_later(self, seconds: float, callback: Callable[[], None]) -> None:
+        self._loop.call_later(seconds, callback)
+
+    def spawn(self, job: Job[None], parent: Cancellation) -> None:
+        task = self._loop.create_task(job(None))
+        stop = partial(self._cancel, task)
+        self._tasks.add(task)
+        parent.watch(stop)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: parent.unwatch(stop))
+
+    async def share(self, key: Hashable, work: _Work[_Result], deadline: Deadline) -> _Result:
+        while (other := self._under_way.get(key)) is not None:
+            await asyncio.wait([other], timeout=deadline.remaining())
+            if other.done() and not other.cancelled():
+                result: _Result = other.result()
+                if isinstance(result, FastNNError):
+                    raise copy.copy(result)  # each caller adds to its message
+                return result
+        outcome = self._under_way[key] = self._loop.create_future()
+        try:
+            result = await work()
+        except FastNNError as error:
+            if not isinstance(error, RequestTimeout):
+                outcome.set_result(copy.copy(error))
+            raise
+        else:
+            outcome.set_result(result)
+            return result
+        finally:
+            del self._under_way[key]
+            outcome.cancel()  # after this caller's own timeout or cancellation, the next takes over
+
+    def _cancel(self, task: asyncio.Task[None]) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(task.cancel)

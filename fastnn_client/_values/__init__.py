@@ -1,1 +1,1 @@
-"""Plain values that every layer shares. No I/O."""
+"""The errors, specs and messages that every layer shares."""

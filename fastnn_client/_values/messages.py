@@ -4,13 +4,11 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from fastnn_client._values import call_options
 from fastnn_client._values.call_options import Call
+from fastnn_client._values.call_options import Parameters as Parameters
 from fastnn_client._values.datatypes import Array
 from fastnn_client._values.spec import ModelSpec
 
-Parameter = call_options.Parameter
-Parameters = call_options.Parameters
 NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
@@ -30,7 +28,7 @@ class Placement(NamedTuple):
     memory: memoryview
 
 
-class _Request(NamedTuple):
+class Request(NamedTuple):
     """One message to a model. `call.outputs` holds the model's own names."""
 
     spec: ModelSpec
@@ -39,23 +37,8 @@ class _Request(NamedTuple):
     placed_inputs: Mapping[str, Placement] = NOTHING
     placed_outputs: Mapping[str, Placement] = NOTHING
 
-
-class Request(_Request):
-    __slots__ = ()
-
     def with_parameters(self, more: Parameters) -> "Request":
         return self._replace(call=self.call._replace(parameters={**self.call.parameters, **more}))
-
-    # Former spellings, kept until the codecs have switched.
-    version = property(lambda self: self.call.version)
-    outputs = property(lambda self: self.call.outputs)
-    parameters = property(lambda self: self.call.parameters)
-    binary = property(lambda self: self.call.binary)
-
-    def _replace(self, **fields: Any) -> "Request":
-        if "parameters" in fields:
-            fields["call"] = self.call._replace(parameters=fields.pop("parameters"))
-        return super()._replace(**fields)
 
 
 class Reply(NamedTuple):

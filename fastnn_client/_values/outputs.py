@@ -12,6 +12,8 @@ from fastnn_client._values.messages import Reply
 
 Renderer = Callable[[Reply, bool], Any]
 
+_IN_TENSOR: Any = None  # stands for an array in a pickled reply
+
 
 class Outputs(Mapping[str, Any]):
     """A model's outputs by name, in its declared order: `out["logits"]` or `out.logits`.
@@ -23,11 +25,12 @@ class Outputs(Mapping[str, Any]):
         request_seconds: The time from sending the request to having these outputs.
     """
 
-    __slots__ = ("_render", "_reply", "_tensors", "model_version", "request_seconds")
+    __slots__ = ("_names", "_render", "_reply", "_tensors", "model_version", "request_seconds")
 
     def __init__(self, tensors: Mapping[str, Any]) -> None:
         self._tensors = dict(tensors)
         self._reply: Reply | None = None
+        self._names: Mapping[str, str] = {}
         self._render: Renderer | None = None
         self.model_version = ""
         self.request_seconds = 0.0
@@ -62,10 +65,17 @@ class Outputs(Mapping[str, Any]):
         return f"Outputs({self._tensors!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        reply = self._reply and self._reply._replace(parameters=dict(self._reply.parameters))
+        if (reply := self._reply) is not None:
+            # The reply's arrays are the tensors' memory, which would be saved twice.
+            outputs = tuple(
+                tensor if self._held(tensor.name) is None else tensor._replace(array=_IN_TENSOR)
+                for tensor in reply.outputs
+            )
+            reply = reply._replace(outputs=outputs, parameters=dict(reply.parameters))
         return {name: getattr(self, name) for name in self.__slots__} | {"_reply": reply}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        self._names = {}  # version 0.1 saved none
         for name, value in state.items():
             setattr(self, name, value)
 
@@ -87,7 +97,13 @@ class Outputs(Mapping[str, Any]):
         """
         if self._reply is None or self._render is None:
             raise FastNNError("these outputs did not come from a server, so have no response")
-        return self._render(self._reply, as_json)
+        outputs = tuple(
+            tensor._replace(array=self._wire_array(tensor.name))
+            if tensor.array is _IN_TENSOR
+            else tensor
+            for tensor in self._reply.outputs
+        )
+        return self._render(self._reply._replace(outputs=outputs), as_json)
 
     def get_output(self, name: str, as_json: bool = False) -> Any:
         """The entry for one output in `get_response`, or `None` if there is none."""
@@ -96,16 +112,23 @@ class Outputs(Mapping[str, Any]):
             return next((o for o in response.get("outputs", ()) if o["name"] == name), None)
         return next((output for output in response.outputs if output.name == name), None)
 
+    def _held(self, name: str) -> torch.Tensor | None:
+        """The tensor with the numbers of the model's output `name`."""
+        value = self._tensors.get(self._names.get(name, name))
+        return value if isinstance(value, torch.Tensor) and not value.is_meta else None
+
+    def _wire_array(self, name: str) -> Array:
+        tensor = self._tensors[self._names.get(name, name)]
+        is_bfloat16 = tensor.dtype == torch.bfloat16
+        array: Array = (tensor.view(torch.uint16) if is_bfloat16 else tensor).numpy(force=True)
+        return array
+
     def _lacks(self, name: object) -> str:
         return f"there is no output {name!r}; the outputs are {', '.join(self._tensors)}"
 
 
 def outputs_from(
-    reply: Reply,
-    names: Mapping[str, str],
-    device: torch.device | None,
-    seconds: float,
-    render: Renderer,
+    reply: Reply, names: Mapping[str, str], seconds: float, render: Renderer
 ) -> Outputs:
     """Wrap a reply's arrays without copying. `names` maps the model's names to the user's."""
     arrived = {}
@@ -115,13 +138,10 @@ def outputs_from(
             value = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         elif datatype != "BYTES":
             value = torch.from_numpy(array)
-        if device is not None and datatype != "BYTES":
-            pinned = device.type == "cuda"
-            value = (value.pin_memory() if pinned else value).to(device)
         arrived[name] = value
     outputs = Outputs.__new__(Outputs)
     declared = {mine: arrived.pop(name) for name, mine in names.items() if name in arrived}
     outputs._tensors = declared | arrived if arrived else declared
-    outputs._reply, outputs._render = reply, render
+    outputs._reply, outputs._names, outputs._render = reply, names, render
     outputs.model_version, outputs.request_seconds = reply.version, seconds
     return outputs

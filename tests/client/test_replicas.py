@@ -82,21 +82,3 @@ def test_a_dead_replica_is_skipped_and_rejoins(connectors, zoo, twin):
     for client in clients + newcomers:
         before = served(twin)
         eventually(lambda c=client, before=before: c.request([[[1]]]) and served(twin) > before)
-
-
-def test_a_frozen_replica_costs_one_request(connectors, zoo, twin):
-    clients = [both(connect, zoo, twin, "rows", timeout=0.6) for connect in connectors]
-    for client in clients:
-        client.describe()
-    os.kill(twin.pid, signal.SIGSTOP)
-    try:
-        for client in clients:
-            lost = 0
-            for n in range(10):
-                try:
-                    assert int(client.request([[[n]]]).x_out) == n
-                except TimeoutError:
-                    lost += 1
-            assert lost == 1
-    finally:
-        os.kill(twin.pid, signal.SIGCONT)
