@@ -15,6 +15,7 @@ from fastnn_client.processors._shared.batches import Row
 from fastnn_client.processors._shared.cells import clean_text, exact_text
 from fastnn_client.processors._shared.example_errors import require_text
 from fastnn_client.processors._shared.file_columns import TEXT_NAMES, CellReader, FileColumns
+from fastnn_client.processors._shared.reference_voice import reference_inputs
 
 
 class TextToSpeechProcessor(Processor[AudioChunk]):
@@ -24,6 +25,9 @@ class TextToSpeechProcessor(Processor[AudioChunk]):
     and the path of its `audio`, so the file is a manifest that a recogniser can be scored on.
 
     Args:
+        reference_audio: A recording of the voice to imitate, for a model that takes one: a path,
+            a file's bytes, or samples with their rate. It is resampled as the model needs.
+        reference_text: The words of that recording.
         **options: The keywords of `speak`.
     """
 
@@ -33,11 +37,19 @@ class TextToSpeechProcessor(Processor[AudioChunk]):
     sent_as = "speak"
     file_columns = FileColumns(inputs={"text": f"{TEXT_NAMES} transcript transcription prompt"})
 
-    def __init__(self, **options: Unpack[SpeakOptions]) -> None:
+    def __init__(
+        self,
+        *,
+        reference_audio: Any = None,
+        reference_text: str | None = None,
+        **options: Unpack[SpeakOptions],
+    ) -> None:
         for name in options.keys() - SpeakOptions.__annotations__.keys():
             known = ", ".join(SpeakOptions.__annotations__)
             raise InputError(f"speak has no option {name!r}; it has {known}")
         self.options: dict[str, Any] = dict(options)
+        self.reference_audio, self.reference_text = reference_audio, reference_text
+        self._voice: dict[str, Any] = {}
 
     @classmethod
     def from_pretrained(cls, checkpoint: str | os.PathLike[str], **options: Any) -> Self:
@@ -53,8 +65,15 @@ class TextToSpeechProcessor(Processor[AudioChunk]):
     def read_row(cls, cells: Mapping[str, Any], reader: CellReader) -> dict[str, Any]:
         return {"text": clean_text(cells["text"], "text")}
 
+    def for_model(self, client: Described) -> Self:
+        fitted = super().for_model(client)
+        fitted._voice = reference_inputs(client.spec, self.reference_audio, self.reference_text)
+        return fitted
+
     def encode(self, example: Mapping[str, Any]) -> Row:
-        return Row({**self.options, "text": exact_text(require_text(example, "text"), "text")})
+        text = exact_text(require_text(example, "text"), "text")
+        inputs = {**self._voice, **(self.options.get("inputs") or {})}
+        return Row({**self.options, "inputs": inputs, "text": text})
 
     def decode(self, outputs: Sequence[Mapping[str, Any]], rows: Sequence[Row]) -> AudioChunk:
         chunks: list[AudioChunk] = outputs[0]["chunks"]

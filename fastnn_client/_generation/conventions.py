@@ -61,19 +61,29 @@ class TextConvention:
 
 @dataclass(frozen=True, kw_only=True)
 class SpeechConvention:
-    """What a speech backend does not say in its responses.
+    """How a backend takes a voice, and what it does not say in its responses.
 
     Attributes:
         told_by: The inputs and config parameters that a model must have to follow it.
         sample_rate: The rate of its audio.
         overlap_parameter: The config parameter with the seconds by which its chunks overlap.
         frame_rate: It rounds the overlap up to whole frames, of which a second has this many.
+        reference_audio_input: The input that takes a recording of the voice to imitate.
+        reference_length_input: The input that takes that recording's number of samples.
+        reference_text_input: The input that takes its words.
+        reference_rate: The sample rate that the recording must have.
+        reference_rate_parameter: The config parameter that may name another rate.
     """
 
     told_by: tuple[str, ...] = ()
     sample_rate: int | None = None
     overlap_parameter: str = ""
     frame_rate: int = 1
+    reference_audio_input: str = "reference_wav"
+    reference_length_input: str = "reference_wav_len"
+    reference_text_input: str = "reference_text"
+    reference_rate: int = 16_000
+    reference_rate_parameter: str = "reference_audio_sample_rate"
 
 
 # In each table the first match wins.
@@ -124,7 +134,6 @@ TEXT_OUTPUTS = ("text_output", "text")
 SPOKEN_TEXT_INPUTS = ("text", "target_text")
 AUDIO_OUTPUTS = ("audio", "waveform")
 RATE_OUTPUTS = ("sample_rate", "sampling_rate")
-LENGTH_INPUTS = {"reference_wav": "reference_wav_len"}
 
 _Convention = TypeVar("_Convention", TextConvention, SpeechConvention)
 

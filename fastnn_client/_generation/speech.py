@@ -14,7 +14,6 @@ import torch
 
 from fastnn_client._generation.conventions import (
     AUDIO_OUTPUTS,
-    LENGTH_INPUTS,
     RATE_OUTPUTS,
     SPOKEN_TEXT_INPUTS,
     SpeechConvention,
@@ -51,13 +50,11 @@ def speech_batch(spec: ModelSpec, text: str, inputs: Mapping[str, Any]) -> dict[
     text_input = _the_one(spec, free, SPOKEN_TEXT_INPUTS, "text input")
     if text_input in inputs:
         raise InputError(f"{text_input} is given twice: it is the input that takes the text")
-    declared = {tensor.name for tensor in spec.inputs}
-    lengths = {
-        length: to_array(inputs[audio], "FP32").size
-        for audio, length in LENGTH_INPUTS.items()
-        if inputs.get(audio) is not None and length in declared
-    }
-    return {text_input: text, **lengths, **inputs}
+    convention, batch = speech_convention(spec), dict[str, Any]({text_input: text})
+    reference = inputs.get(convention.reference_audio_input)
+    if reference is not None:  # the binder drops the length if the model takes none
+        batch[convention.reference_length_input] = to_array(reference, "FP32").size
+    return batch | dict(inputs)
 
 
 class SpeechDecoder:
