@@ -35,6 +35,7 @@ class Call:
     def __init__(self, size: int) -> None:
         self.size = size  # of the request
         self.rpc: Any = None
+        self.is_inside_grpc = True
         self.cancel_at: float | None = None
         self._messages: Mailbox[bytes | Exception | None] = Mailbox()
         self._room: SimpleQueue[None] | None = None

@@ -22,6 +22,7 @@ Body = list[Buffer]  # a message's parts
 _TICK_SECONDS = 0.25
 _LINGER_SECONDS = 0.05
 _EXIT_SECONDS = 1.0
+_FORK_SECONDS = 0.25
 
 _SILENT_SECONDS = 1.0  # before a connection that owes an answer is probed
 _SECONDS_BETWEEN_PROBES = 5.0
@@ -40,6 +41,7 @@ class Connection:
         self.ending = ""  # why it takes no more calls
         self._connect, self._probe_path = connect, probe_path
         self._probe_seconds: float = replaced._probe_seconds if replaced else _PROBE_SECONDS
+        _monitor.wait_out_fork()
         self._channel = connect()
         self._methods: dict[str, Any] = {}
         self._headers: HeaderList = ()
@@ -132,6 +134,7 @@ class Connection:
         return self._methods[path]
 
     def _begin(self, size: int, headers: HeaderList) -> Call:
+        self._monitor.wait_out_fork()
         call = Call(size)
         self.calls.add(call)
         if self.ending:
@@ -182,9 +185,11 @@ class Connection:
             if unary:
                 last = b"".join(rpc)
             for message in rpc:
-                call.size = 0
+                call.size, call.is_inside_grpc = 0, False
                 self._heard()
                 call.deliver_when_there_is_room(message)
+                self._monitor.wait_out_fork()
+                call.is_inside_grpc = True
         except Exception as error:
             self.calls.discard(call)
             last = self._failure(error)
@@ -228,6 +233,7 @@ class _Monitor:
     def __init__(self) -> None:
         self.connections: set[Connection] = set()
         self._wakes: SimpleQueue[None] = SimpleQueue()
+        self.forking_until = 0.0
         self._started = False
 
     def watch(self, connection: Connection) -> None:
@@ -239,6 +245,10 @@ class _Monitor:
 
     def wake(self) -> None:
         self._wakes.put(None)
+
+    def wait_out_fork(self) -> None:
+        while self.forking_until and monotonic() < self.forking_until:
+            sleep(0.002)
 
     def _run(self) -> None:
         while True:
@@ -277,6 +287,21 @@ def wait_for_calls(connections: Collection[Connection]) -> None:
         sleep(0.005)
 
 
+def _before_fork() -> None:
+    """grpcio prepares for a fork only while no thread is inside it, so hold ours outside."""
+    if connections := _monitor.connections.copy():
+        ends = monotonic() + _FORK_SECONDS
+        _monitor.forking_until = ends + 1.0
+        while monotonic() < ends and any(
+            call.is_inside_grpc for connection in connections for call in connection.calls.copy()
+        ):
+            sleep(0.002)
+
+
+def _after_fork() -> None:
+    _monitor.forking_until = 0.0
+
+
 def _start_afresh() -> None:
     global _monitor  # noqa: PLW0603
     _inherited.append(_monitor)
@@ -287,4 +312,6 @@ _monitor = _Monitor()
 _inherited: list[_Monitor] = []  # a forked child must not even free its parent's channels
 atexit.register(_let_calls_end)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_start_afresh
+    )

@@ -58,7 +58,7 @@ class HttpTransport:
 
     async def ask(self, query: Query, deadline: Deadline) -> Answer:
         verb, path, body = http_queries.encode_query(query)
-        with await self._send(verb, path, "", [body], deadline) as response:
+        with await self._send(verb, path, "", [body], deadline, is_urgent=True) as response:
             await response.read_head(deadline)
             answer = await response.read_rest(limits.DOCUMENT_BYTES, deadline)
             if not http_queries.is_answer(query, response.status):
@@ -80,7 +80,14 @@ class HttpTransport:
         return self._takes_binary
 
     async def _send(
-        self, verb: str, path: str, lines: str, body: list[Buffer], deadline: Deadline
+        self,
+        verb: str,
+        path: str,
+        lines: str,
+        body: list[Buffer],
+        deadline: Deadline,
+        *,
+        is_urgent: bool = False,
     ) -> "_Exchange":
         headers = current_headers(self._headers)
         size = sum(map(len, body))
@@ -95,7 +102,7 @@ class HttpTransport:
         ).encode()
         parts = [b"".join([head, *body])] if size < _JOINED_BYTES else [head + body[0], *body[1:]]
 
-        lease, exchange = Lease(), None
+        lease, exchange = Lease(is_urgent), None
         try:
             socket = await self.pool.acquire(lease, deadline)
             exchange = _Exchange(self, lease, socket, headers, deadline)

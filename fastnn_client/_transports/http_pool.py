@@ -21,11 +21,12 @@ _MOST_CONNECTIONS = 2048
 
 
 class Lease:
-    """One request's right to a connection."""
+    """One request's right to a connection. An urgent one, such as a health check, never waits."""
 
-    __slots__ = ("socket",)
+    __slots__ = ("is_urgent", "socket")
 
-    def __init__(self) -> None:
+    def __init__(self, is_urgent: bool) -> None:
+        self.is_urgent = is_urgent
         self.socket: Socket | None = None
 
 
@@ -55,7 +56,7 @@ class ConnectionPool:
         """The caller releases `lease`, even if this fails."""
         turn: Mailbox[None] | None = None
         with self._lock:
-            if self._waiting or not self._has_room():
+            if not lease.is_urgent and (self._waiting or not self._has_room()):
                 turn = self._waiting[lease] = Mailbox()
             else:
                 self._grant(lease)
