@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from fastnn_client._clients.recovery import Recovery
 from fastnn_client._clients.session import Session
 from fastnn_client._transports.deadline import Deadline
 from fastnn_client._values.errors import FastNNError
@@ -17,13 +18,12 @@ async def restarting(
     may_restart: Callable[[FastNNError], bool],
 ) -> _Result:
     """An attempt may outlast the timeout, so the time for retries runs from the first failure."""
-    failures = 0
+    recovery, retry_window = Recovery(session), None
     while True:
         try:
             return await attempt()
         except FastNNError as error:
             if not may_restart(error):
                 raise
-            if (failures := failures + 1) == 1:
-                deadline = Deadline(deadline.seconds, deadline.cancellation)
-            await session.pause_or_raise(error, failures, deadline)
+            retry_window = retry_window or Deadline(deadline.seconds, deadline.cancellation)
+            await recovery.retry_or_raise(error, retry_window)

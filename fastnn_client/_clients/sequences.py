@@ -55,6 +55,7 @@ class _Steps:
         self._version = ""
         self._has_started = False
         self._last_sent: Request | None = None  # while the server may hold a slot for us
+        self._failure: BaseException | None = None  # of the last step
 
     async def request(self, batch: Any, end: bool, call: Call, deadline: Deadline) -> Outputs:
         step = await self.begin(batch, end, call, deadline)
@@ -89,7 +90,7 @@ class _Steps:
 
     def succeed(self, step: _Step, version: str) -> None:
         self._has_started, self._version = True, version or self._version
-        self._last_sent = step.message
+        self._last_sent, self._failure = step.message, None
         if step.end:
             self._leave()
         self._turn.release()
@@ -101,6 +102,9 @@ class _Steps:
         # Even a step that the model refuses takes a slot.
         if self._last_sent is None and not isinstance(error, ConnectError | InputError):
             self._last_sent = step.message
+        self._failure = error
+        if self._last_sent is None:  # nothing ties the sequence to this replica yet
+            self._release_replica()
         self._turn.release()
 
     async def end(self) -> None:
@@ -142,9 +146,13 @@ class _Steps:
         return {"sequence_id": self._id, "sequence_start": start, "sequence_end": end}
 
     def _leave(self) -> None:
-        if self._replica is not None:
-            self.session.replicas.release(self._replica)
-        self._state, self._replica, self._last_sent = _State.ENDED, None, None
+        self._release_replica()
+        self._state, self._last_sent = _State.ENDED, None
+
+    def _release_replica(self) -> None:
+        replica, self._replica = self._replica, None
+        if replica is not None:
+            self.session.replicas.release(replica, self._failure)
 
 
 class _StepResponses:

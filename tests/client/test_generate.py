@@ -3,7 +3,12 @@
 import base64
 import io
 import json
+import select
+import socket
+import socketserver
+import threading
 import wave
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -19,9 +24,13 @@ from fastnn_client import (
     InvalidRequest,
     ProtocolError,
     ServerError,
+    TransportError,
     write_wav,
 )
+from fastnn_client._clients.sequences import run_sequence
 from fastnn_client._generation.text import Completion, Reading, TextDecoder
+from fastnn_client._transports.deadline import Deadline
+from fastnn_client._transports.waiting import run_blocking
 
 PROMPT = "naïve 🙂🙂🙂🙂 日本語"
 URL = "https://example.com/cat.png"  # only ever sent as text
@@ -346,6 +355,48 @@ def test_many_prompts_come_back_in_order(connect, parrots):
     done = list(connect(parrots, "vllm").generate_many(iter(prompts), concurrency=4, max_tokens=5))
     assert [json.loads(one.text)["text_input"][0] for one in done] == prompts
     assert {one.finish_reason for one in done} == {"length"}
+
+
+@contextmanager
+def breaking_proxy(url):
+    """Yields its URL and a list. It breaks a connection in place of passing on the list's last."""
+    scheme, port = url.split("://")[0], int(url.rpartition(":")[2])
+    marks = []
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", port)) as server:
+                other = {self.request: server, server: self.request}
+                while data := (source := select.select(other, [], [])[0][0]).recv(2**16):
+                    if source is server and marks and marks[-1] in data:
+                        marks.pop()
+                        return
+                    other[source].sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as proxy:
+        proxy.daemon_threads = True
+        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"{scheme}://127.0.0.1:{proxy.server_address[1]}", marks
+        proxy.shutdown()
+
+
+def test_only_an_answer_that_nobody_has_seen_is_begun_again(connect, parrots):
+    with breaking_proxy(connect.url(parrots)) as (url, marks):
+        client = connect(url, "iterative")
+        marks.append(b"needle")
+        (done,) = client.generate_many(["needle"])
+        assert (received(done.text), marks) == ({"text_input": "needle"}, [])
+        marks.append(b"needle")
+        with pytest.raises(TransportError):
+            list(client.generate("needle"))
+
+
+def test_a_whole_sequence_is_begun_again(parrots):
+    with breaking_proxy(parrots.http_url) as (url, marks), FastNNClient(url, "listener") as client:
+        marks.append(b"\x04\0\0\0" + b"1100")  # the second answer, after its length
+        session, batches = client._blocking_session(), [hear(1000), hear(100), hear(10)]
+        outputs = run_blocking(run_sequence(session, batches, session.settings.call, Deadline(20)))
+    assert (list(map(heard, outputs)), marks) == ([1000, 1100, 1110], [])
 
 
 def test_speak_explains_a_model_that_cannot(connect, zoo):
