@@ -1,9 +1,12 @@
 """Image classification."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastnn_client._values.image_suffixes import IMAGE_SUFFIXES
+from fastnn_client.processors._shared.base import Described
 from fastnn_client.processors._shared.classification import Classification, Classifier
 from fastnn_client.processors._shared.dummy_inputs import dummy_pixels
 from fastnn_client.processors._shared.example_errors import echo_inputs, require
@@ -14,7 +17,11 @@ from fastnn_client.processors._shared.file_columns import (
     CellReader,
     FileColumns,
 )
-from fastnn_client.processors._shared.images import ImageProcessor, open_image, read_image_cell
+from fastnn_client.processors._shared.images import ImageProcessor
+from fastnn_client.processors._shared.labels import ClassId
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 
 class ImageClassificationProcessor(ImageProcessor[Classification], Classifier):
@@ -25,7 +32,7 @@ class ImageClassificationProcessor(ImageProcessor[Classification], Classifier):
 
     Args:
         image_processor: A transformers image processor. With `None`, the model gets the image at
-            its own size, as `pixel_values` from 0 to 1.
+            its own size, as `pixel_values` from 0 to 1. A model that decodes files needs none.
         labels: The names of the model's labels, by id. Of a name such as ImageNet's
             `tabby, tabby cat`, an example may give either part.
     """
@@ -44,35 +51,49 @@ class ImageClassificationProcessor(ImageProcessor[Classification], Classifier):
     )
     batch_rows = 8
 
-    def __init__(self, image_processor: Any, *, labels: Sequence[str] | Mapping[int, str]) -> None:
+    def __init__(
+        self, image_processor: Any = None, *, labels: Sequence[str] | Mapping[int, str]
+    ) -> None:
         super().__init__(image_processor, labels=labels)
-        if image_processor is None:
-            self.batch_rows = 1  # nothing brings the images to one size
-        self._synonyms: dict[str, set[int]] = {}
-        for label_id, name in enumerate(self.labels.names):
-            for synonym in name.split(","):
-                self._synonyms.setdefault(_plain(synonym), set()).add(label_id)
+        self._synonyms = _synonyms(self.labels.names)
 
     @classmethod
     def read_row(cls, cells: Mapping[str, Any], reader: CellReader) -> dict[str, Any]:
-        example: dict[str, Any] = {"image": read_image_cell(cells["image"], reader)}
+        example: dict[str, Any] = {"image": reader.file(cells["image"], "image")}
         if "label" in cells:
             example["label"] = reader.labels(cells["label"])
         return example
 
-    def encode(self, example: Mapping[str, Any]) -> dict[str, Any]:
-        return self._prepare(open_image(require(example, "image")))
+    def for_model(self, client: Described) -> Self:
+        fitted = super().for_model(client)
+        fitted._synonyms = _synonyms(fitted.labels.names)
+        if self.image_processor is None and not (fitted._file_input or self.max_batch_rows):
+            fitted.batch_rows = 1  # nothing brings the images to one size
+        return fitted
 
     def prediction_fields(self, example: Any, result: Classification) -> dict[str, Any]:
         return echo_inputs(example, "image") | super().prediction_fields(example, result)
 
     def target(self, example: Mapping[str, Any]) -> Any:
         label = require(example, "label")
+        if isinstance(label, ClassId) and self.labels.goes_by_name(label, self._knows):
+            label = label if label.name in self.labels else label.name
         if isinstance(label, str) and label not in self.labels:
             meanings = self._synonyms.get(_plain(label), set())
             if len(meanings) == 1:
                 return min(meanings)
-        return super().target(example)
+        return self.labels.find(label)
+
+    def _knows(self, name: str) -> bool:
+        return name in self.labels or _plain(name) in self._synonyms
+
+
+def _synonyms(names: Sequence[str]) -> dict[str, set[int]]:
+    ids: dict[str, set[int]] = {}
+    for label_id, name in enumerate(names):
+        for synonym in name.split(","):
+            ids.setdefault(_plain(synonym), set()).add(label_id)
+    return ids
 
 
 def _plain(name: str) -> str:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +14,15 @@ from fastnn_client._values.image_suffixes import IMAGE_SUFFIXES
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.mean_average_precision import MeanAveragePrecision
 from fastnn_client.processors._shared.base import Described, Verdict
-from fastnn_client.processors._shared.batches import Batch, Row, find_output, require_numbers
+from fastnn_client.processors._shared.batches import (
+    Batch,
+    Row,
+    find_output,
+    output_name,
+    outputs_named,
+    require_numbers,
+    split_outputs,
+)
 from fastnn_client.processors._shared.boxes import Box, Detection, Detections, overlap
 from fastnn_client.processors._shared.cells import (
     as_list,
@@ -29,7 +36,8 @@ from fastnn_client.processors._shared.file_columns import (
     CellReader,
     FileColumns,
 )
-from fastnn_client.processors._shared.images import ImageProcessor, open_image, read_image_cell
+from fastnn_client.processors._shared.image_decoding import open_image
+from fastnn_client.processors._shared.images import ImageProcessor
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -92,7 +100,7 @@ class ObjectDetectionProcessor(ImageProcessor[Detections]):
 
     Args:
         image_processor: A transformers image processor. With `None`, the model gets the image at
-            its own size, as `pixel_values` from 0 to 1.
+            its own size, as `pixel_values` from 0 to 1. A model that decodes files needs none.
         labels: The names of the model's labels, by id.
         threshold: The score above which an object is reported. It has no effect on mAP.
     """
@@ -117,7 +125,7 @@ class ObjectDetectionProcessor(ImageProcessor[Detections]):
 
     def __init__(
         self,
-        image_processor: Any,
+        image_processor: Any = None,
         *,
         labels: Sequence[str] | Mapping[int, str],
         threshold: float = 0.5,
@@ -137,7 +145,7 @@ class ObjectDetectionProcessor(ImageProcessor[Detections]):
 
     @classmethod
     def read_row(cls, cells: Mapping[str, Any], reader: CellReader) -> dict[str, Any]:
-        image = {"image": read_image_cell(cells["image"], reader)}
+        image = {"image": reader.file(cells["image"], "image")}
         if "label" not in cells:
             return image
         lists = {"labels": [reader.label(item) for item in as_list(cells["label"], "labels")]}
@@ -151,7 +159,7 @@ class ObjectDetectionProcessor(ImageProcessor[Detections]):
             raise InputError(f"the lists differ in length: {counts}")
         return {**image, **lists}
 
-    def encode(self, example: Mapping[str, Any]) -> Row:
+    def _encode_image(self, example: Mapping[str, Any]) -> Row:
         image = open_image(require(example, "image"))
         stated = example.get("width"), example.get("height")
         if example.get("boxes") is not None and all(stated) and stated != image.size:
@@ -159,7 +167,14 @@ class ObjectDetectionProcessor(ImageProcessor[Detections]):
                 f"its boxes are for {stated[0]} x {stated[1]} pixels, but the upright image has "
                 f"{image.width} x {image.height}"
             )
-        return Row(self._prepare(image), context=image.size)
+        inputs = self._as_file(example["image"]) if self._file_input else self._prepare(image)
+        return Row(inputs, context=image.size)
+
+    def outputs_read(self, available: Sequence[str]) -> Sequence[str]:
+        if not _has(available, "boxes"):
+            return outputs_named(available, "logits", "pred_boxes")
+        counted = ["num_detections"] if _has(available, "num_detections") else []
+        return outputs_named(available, "boxes", "labels", "scores", *counted)
 
     def process_output_batch(self, outputs: Mapping[str, Any], batch: Batch) -> list[Detections]:
         if _has(outputs, "boxes") and find_output(outputs, "boxes").ndim == 2:
@@ -167,8 +182,10 @@ class ObjectDetectionProcessor(ImageProcessor[Detections]):
             outputs = {name: value[None] for name, value in outputs.items()}
         return super().process_output_batch(outputs, batch)
 
-    def decode(self, outputs: Sequence[Mapping[str, Any]], rows: Sequence[Row]) -> Detections:
-        (output,), (row,) = outputs, rows
+    def decode_batch(self, outputs: Mapping[str, Any], rows: Sequence[Row]) -> list[Detections]:
+        return list(map(self._detections, split_outputs(outputs, len(rows)), rows))
+
+    def _detections(self, output: Mapping[str, Any], row: Row) -> Detections:
         decode = self._ready if _has(output, "boxes") else self._from_queries
         boxes, labels, scores = decode(output, row)
         if not torch.isfinite(boxes).all():
@@ -211,11 +228,13 @@ class ObjectDetectionProcessor(ImageProcessor[Detections]):
             raise InputError(
                 f"boxes, labels and scores should be [N, 4], [N] and [N], not {shapes}"
             )
-        if getattr(self.image_processor, "do_center_crop", False):
-            raise InputError("boxes cannot be placed on an image that the image processor crops")
         real = (scores > 0) & (labels >= 0)  # the rest fills an output of fixed size
         if _has(output, "num_detections"):
             real &= torch.arange(len(real)) < int(find_output(output, "num_detections"))
+        if self._file_input:  # the model had the whole image
+            return boxes[real], labels[real], scores[real]
+        if getattr(self.image_processor, "do_center_crop", False):
+            raise InputError("boxes cannot be placed on an image that the image processor crops")
         height, width = row["pixel_values"].shape[-2:]
         if "pixel_mask" in row:
             height, width = row["pixel_mask"][:, 0].sum(), row["pixel_mask"][0].sum()
@@ -223,7 +242,7 @@ class ObjectDetectionProcessor(ImageProcessor[Detections]):
         return boxes[real] * scales, labels[real], scores[real]
 
     def prediction_fields(self, example: Any, result: Detections) -> dict[str, Any]:
-        objects = [asdict(found) for found in result.objects]
+        objects = [dict(vars(found)) for found in result.objects]
         size = {"width": result.width, "height": result.height}
         return {**echo_inputs(example, "image"), "objects": objects, **size}
 
@@ -245,7 +264,7 @@ class ObjectDetectionProcessor(ImageProcessor[Detections]):
         }
 
     def default_metrics(self) -> dict[str, Metric]:
-        return {"detection": MeanAveragePrecision()}
+        return {"detection": MeanAveragePrecision(self.labels.names)}
 
     def metric_inputs(
         self, results: Sequence[Detections], targets: Sequence[Any]
@@ -277,8 +296,8 @@ class ObjectDetectionProcessor(ImageProcessor[Detections]):
         return _unmatched(wanted, second, least_overlap=0.95) == (0, [])
 
 
-def _has(outputs: Mapping[str, Any], name: str) -> bool:
-    return any(name in (key, key.rpartition("__")[0]) for key in outputs)
+def _has(outputs: Collection[str], name: str) -> bool:
+    return output_name(outputs, name) is not None
 
 
 def _numbers(values: Any, name: str, shape: tuple[int, ...]) -> torch.Tensor:

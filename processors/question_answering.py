@@ -1,34 +1,33 @@
 """Extractive question answering."""
 
+from __future__ import annotations
+
 import ast
 import logging
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from fastnn_client._values.errors import InputError
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.squad import SquadScores, answer_f1
-from fastnn_client.processors._shared.base import Verdict
-from fastnn_client.processors._shared.batches import Row, find_output
-from fastnn_client.processors._shared.cells import (
-    clean_text,
-    exact_text,
-    shown,
-    written_list,
-)
+from fastnn_client.processors._shared.base import Described, Verdict
+from fastnn_client.processors._shared.batches import Row, find_output, outputs_named
+from fastnn_client.processors._shared.cells import clean_text, exact_text, shown, written_list
 from fastnn_client.processors._shared.checkpoints import token_limit
 from fastnn_client.processors._shared.example_errors import echo_inputs, require, require_text
 from fastnn_client.processors._shared.export_recipe import ExportRecipe
-from fastnn_client.processors._shared.file_columns import (
-    CellReader,
-    FileColumns,
-)
+from fastnn_client.processors._shared.file_columns import CellReader, FileColumns
 from fastnn_client.processors._shared.text import TextProcessor, check_overlap, trim
+from fastnn_client.processors._shared.tokenizing import encode_texts, enough_ids
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 _log = logging.getLogger(__name__)
 
@@ -64,8 +63,7 @@ class Answer(Span):
     n_best: tuple[Span, ...]
 
 
-@dataclass(frozen=True)
-class _Window:
+class _Window(NamedTuple):
     context: str
     offsets: NDArray[np.int64]  # of all the context's tokens
     covers: range  # which of those the window holds
@@ -85,6 +83,7 @@ class QuestionAnsweringProcessor(TextProcessor[Answer]):
         n_best: How many spans an answer lists.
         allow_no_answer: Let the model answer with an empty text, as in SQuAD 2.
         no_answer_threshold: By how much the logits of "no answer" must beat the best span's.
+        pad_widths: Pad to the least of these widths, so that Triton can join requests.
     """
 
     task = "question-answering"
@@ -110,8 +109,9 @@ class QuestionAnsweringProcessor(TextProcessor[Answer]):
         n_best: int = 5,
         allow_no_answer: bool = False,
         no_answer_threshold: float = 0.0,
+        pad_widths: Sequence[int] = (),
     ) -> None:
-        super().__init__(tokenizer, max_length=max_length)
+        super().__init__(tokenizer, max_length=max_length, pad_widths=pad_widths)
         if max_length is None:
             self.max_length = min(_USUAL_LENGTH, token_limit(tokenizer) or _USUAL_LENGTH)
         if min(max_answer_length, n_best) < 1:
@@ -142,66 +142,92 @@ class QuestionAnsweringProcessor(TextProcessor[Answer]):
         unanswerable = any(example.get("answers") == [] for example in examples)
         return {"allow_no_answer": True} if unanswerable else {}
 
-    def encode(self, example: Mapping[str, Any]) -> list[Row]:
-        context = require_text(example, "context")
-        tokens = self._tokenize(require_text(example, "question").strip(), context)
-        asked, given = tokens.parts
-        room = self.max_length - tokens.special
-        question = range(min(len(asked), max(room // 2, room - len(given))))
-        cut = len(asked) - len(question)
-        offsets, position = tokens.offsets(1), max(given.start - cut, 0)
-        return [
-            self._row(
-                tokens, question, own, context=_Window(context, offsets, own, position), cut=cut > 0
-            )
-            for own in self._windows(len(given), max(room - len(question), 1), self.overlap)
-        ]
+    def for_model(self, client: Described) -> Self:
+        self._refuse_raw_text_model(client)
+        return super().for_model(client)
 
-    def decode(self, outputs: Sequence[Mapping[str, Any]], rows: Sequence[Row]) -> Answer:
+    def encode_batch(self, examples: Sequence[Mapping[str, Any]]) -> list[list[Row]]:
+        contexts = [require_text(example, "context") for example in examples]
+        questions = [require_text(example, "question").strip() for example in examples]
+        distinct = list(dict.fromkeys(contexts))  # several questions often share one
+        encodings = encode_texts(self._backend, distinct, offsets=True)
+        tokenized = {
+            text: (one.ids, _offsets(one)) for text, one in zip(distinct, encodings, strict=True)
+        }
+        template = self._templates[2]
+        room = self.max_length - template.special
+        pairs, notes, counts = [], [], []
+        for asked, context in zip(
+            enough_ids(self._backend, questions, room), contexts, strict=True
+        ):
+            given, offsets = tokenized[context]
+            question = asked[: max(room // 2, room - len(given))]
+            windows = list(self._windows(len(given), max(room - len(question), 1), self.overlap))
+            counts.append(len(windows))
+            for covers in windows:
+                pairs.append(pair := [question, given[covers.start : covers.stop]])
+                window = _Window(context, offsets, covers, template.start_of(1, pair))
+                notes.append((window, len(question) < len(asked)))
+        rows = self._rows(pairs)
+        for row, note in zip(rows, notes, strict=True):
+            row.context, row.truncated = note
+        remaining = iter(rows)
+        return [list(islice(remaining, count)) for count in counts]
+
+    def outputs_read(self, available: Sequence[str]) -> Sequence[str]:
+        return outputs_named(available, "start_logits", "end_logits")
+
+    def decode_batch(self, outputs: Mapping[str, Any], rows: Sequence[Row]) -> list[Any]:
+        """Each row's start and end logits, without its padding."""
+        starts, places = self._per_token(find_output(outputs, "start_logits"), rows, rank=1)
+        ends, end_places = self._per_token(find_output(outputs, "end_logits"), rows, rank=1)
+        return [(starts[i, places[i]], ends[i, end_places[i]]) for i in range(len(rows))]
+
+    def join_rows(self, parts: Sequence[Any], rows: Sequence[Row]) -> Answer:
         first: _Window = rows[0].context
         longest = min(self.max_answer_length, self.max_length)
-        # logits[i, n] is for context tokens i to i + n, in the window that rates them best.
-        logits = np.full((len(first.offsets), longest), -np.inf)
-        nothing = np.inf
-        for output, row in zip(outputs, rows, strict=True):
-            starts = self._per_token(find_output(output, "start_logits"), row, rank=1)
-            ends = self._per_token(find_output(output, "end_logits"), row, rank=1)
-            cls = int(np.argmax(row["input_ids"] == self._cls_id))
-            nothing = min(nothing, float(starts[cls] + ends[cls]))
-            window: _Window = row.context
-            inside = slice(window.position, window.position + len(window.covers))
-            padded = np.concatenate([ends[inside], np.full(longest, -np.inf)])
-            own = logits[window.covers.start : window.covers.stop]
-            spans = starts[inside, None] + sliding_window_view(padded, longest)[:-1]
-            np.maximum(own, spans, out=own)
-        nothing = nothing - self.no_answer_threshold if self.allow_no_answer else -np.inf
-        best = self._rank(np.append(logits, nothing), first, longest)
+        # spans[i, n] is for context tokens i to i + n, in the window that rates them best.
+        logits = np.full(len(first.offsets) * longest + 1, -np.inf, np.float32)
+        spans, nothing = logits[:-1].reshape(-1, longest), np.inf
+        for (starts, ends), row in zip(parts, rows, strict=True):
+            if self.allow_no_answer:
+                cls = int(np.argmax(row["input_ids"] == self._cls_id))
+                nothing = min(nothing, float(starts[cls] + ends[cls]))
+            _, _, covers, position = row.context
+            inside = slice(position, position + len(covers))
+            own = spans[covers.start : covers.stop]
+            np.maximum(own, starts[inside, None] + _following(ends[inside], longest), out=own)
+        if self.allow_no_answer:
+            logits[-1] = nothing - self.no_answer_threshold
+        best = self._rank(logits, first, longest)
         return Answer(best[0].text, best[0].start, best[0].end, best[0].score, best)
 
-    def _rank(self, logits: NDArray[np.float64], window: _Window, width: int) -> tuple[Span, ...]:
+    def _rank(self, logits: NDArray[np.float32], window: _Window, width: int) -> tuple[Span, ...]:
         """The likeliest distinct spans. The last of `logits` is for "no answer"."""
-        if logits.max() == -np.inf:
+        highest = float(logits.max())
+        if highest == -np.inf:
             return (Span("", 0, 0, 0.0),)
-        if logits.max() == np.inf:
+        if not math.isfinite(highest):
             raise InputError("the model gave infinite logits for it")
-        weights = np.exp(logits - logits.max())
-        total = weights.sum()
+        total = float(np.exp(logits - highest).sum())
         # Some to spare, as different tokens can cover the same characters.
         spare = min(4 * self.n_best, len(logits))
-        top = np.sort(np.argpartition(-logits, spare - 1)[:spare])
+        negated = -logits
+        top = np.argpartition(negated, spare - 1)[:spare]
         found: dict[tuple[int, int], Span] = {}
-        for place in top[np.argsort(-logits[top], kind="stable")].tolist():
-            if logits[place] == -np.inf or len(found) == self.n_best:
+        context, offset = window.context, window.offsets.item
+        for negative, place in sorted(zip(negated[top].tolist(), top.tolist(), strict=True)):
+            if negative == np.inf or len(found) == self.n_best:
                 break
             start = end = 0
             if place < len(logits) - 1:
                 token, more = divmod(place, width)
-                edges = int(window.offsets[token, 0]), int(window.offsets[token + more, 1])
-                start, end = trim(window.context, *edges)
+                start, end = trim(context, offset(token, 0), offset(token + more, 1))
                 if start == end:
                     continue
-            span = Span(window.context[start:end], start, end, float(weights[place] / total))
-            found.setdefault((start, end), span)
+            if (start, end) not in found:
+                score = math.exp(-negative - highest) / total
+                found[start, end] = Span(context[start:end], start, end, score)
         return tuple(found.values()) or (Span("", 0, 0, 0.0),)
 
     def prediction_fields(self, example: Any, result: Answer) -> dict[str, Any]:
@@ -238,6 +264,20 @@ class QuestionAnsweringProcessor(TextProcessor[Answer]):
         if isinstance(example, tuple | list) and len(example) == 2:
             return {"question": example[0], "context": example[1]}
         return super().as_example(example)
+
+
+def _offsets(encoding: Any) -> NDArray[np.int64]:
+    """The first and past-the-last character of each token."""
+    flat = np.fromiter(chain.from_iterable(encoding.offsets), np.int64, 2 * len(encoding))
+    return flat.reshape(-1, 2)
+
+
+def _following(values: NDArray[np.float32], width: int) -> NDArray[np.float32]:
+    """A view whose row i is `values[i : i + width]`, filled up with minus infinity."""
+    padded = np.full(len(values) + width, -np.inf, np.float32)
+    padded[: len(values)] = values
+    # As sliding_window_view, whose checks take longer than the rest of an answer.
+    return np.ndarray((len(values), width), np.float32, padded, strides=2 * padded.strides)
 
 
 def _answer_texts(answers: Any) -> list[Any]:

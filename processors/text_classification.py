@@ -14,7 +14,7 @@ from fastnn_client.metrics.classification import MultiLabelScores
 from fastnn_client.metrics.spearman import Spearman
 from fastnn_client.processors._shared.base import Verdict
 from fastnn_client.processors._shared.batches import Row
-from fastnn_client.processors._shared.classification import Classification, Classifier
+from fastnn_client.processors._shared.classification import Classification, Classifier, by_name
 from fastnn_client.processors._shared.example_errors import echo_inputs, require
 from fastnn_client.processors._shared.export_recipe import ExportRecipe
 from fastnn_client.processors._shared.file_columns import (
@@ -23,8 +23,15 @@ from fastnn_client.processors._shared.file_columns import (
     CellReader,
     FileColumns,
 )
-from fastnn_client.processors._shared.labels import Labels, as_number, require_score
-from fastnn_client.processors._shared.text import TextProcessor, clean_texts, read_texts, show_texts
+from fastnn_client.processors._shared.labels import (
+    CheckpointLabels,
+    ClassId,
+    Labels,
+    as_number,
+    require_score,
+)
+from fastnn_client.processors._shared.token_ids import BESIDE_IDS, by_kind
+from fastnn_client.processors._shared.whole_text import WholeTextProcessor, read_texts, text_cells
 
 _SINGLE, _MULTI, _REGRESSION = _PROBLEM_TYPES = (
     "single_label_classification",
@@ -33,24 +40,30 @@ _SINGLE, _MULTI, _REGRESSION = _PROBLEM_TYPES = (
 )
 
 
-class TextClassificationProcessor(TextProcessor[Classification], Classifier):
+class TextClassificationProcessor(WholeTextProcessor[Classification], Classifier):
     """Labels or scores a `text`, alone or with a `text_pair`. Text that is too long is cut.
 
-    An example is a mapping with those keys, a string or a pair. To be scored it has a `label`.
+    An example is a mapping with those keys, a string or a pair. It may hold `input_ids` in place
+    of text. To be scored it has a `label`.
 
     Args:
-        tokenizer: A fast tokenizer.
+        tokenizer: A fast tokenizer. A model that takes raw text needs none.
         labels: The names of the model's labels, by id.
         problem_type: As in transformers: `single_label_classification`,
             `multi_label_classification` or `regression`. Left out, a model with one label is a
             regression, as a reranker is.
         threshold: The probability above which a label of a multi-label model applies.
         max_length: The most tokens in a row. Left out, the model's limit.
+        pad_widths: Pad to the least of these widths, so that Triton can join requests.
     """
 
     task = "text-classification"
     file_columns = FileColumns(
-        inputs={"text": TEXT_NAMES, "text_pair": ""}, label=CLASS_NAMES, optional=("text_pair",)
+        inputs={"text": TEXT_NAMES, "text_pair": ""},
+        label=CLASS_NAMES,
+        optional=("text_pair",),
+        instead={"input_ids": "input_ids"},
+        extras=BESIDE_IDS,
     )
     export_recipe = ExportRecipe(
         auto_class="AutoModelForSequenceClassification", heads=("ForSequenceClassification",)
@@ -58,14 +71,15 @@ class TextClassificationProcessor(TextProcessor[Classification], Classifier):
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: Any = None,
         *,
         labels: Sequence[str] | Mapping[int, str],
         problem_type: str | None = None,
         threshold: float = 0.5,
         max_length: int | None = None,
+        pad_widths: Sequence[int] = (),
     ) -> None:
-        super().__init__(tokenizer, max_length=max_length)
+        super().__init__(tokenizer, max_length=max_length, pad_widths=pad_widths)
         self.labels = Labels(labels)
         self.problem_type = problem_type or (_REGRESSION if len(self.labels) == 1 else _SINGLE)
         if self.problem_type not in _PROBLEM_TYPES:
@@ -80,29 +94,41 @@ class TextClassificationProcessor(TextProcessor[Classification], Classifier):
     def _settings(
         cls, checkpoint: str | os.PathLike[str], config: Any, options: Mapping[str, Any]
     ) -> dict[str, Any]:
-        return {"labels": config.id2label, "problem_type": getattr(config, "problem_type", None)}
+        labels = CheckpointLabels(config.id2label)
+        return {"labels": labels, "problem_type": getattr(config, "problem_type", None)}
 
     @classmethod
     def read_row(cls, cells: Mapping[str, Any], reader: CellReader) -> dict[str, Any]:
-        example = clean_texts(cells)
+        example = text_cells(cells)
         if "label" in cells:
             example["label"] = reader.labels(cells["label"])
         return example
 
-    def encode(self, example: Mapping[str, Any]) -> Row:
-        return self._cut_row(*read_texts(example))
+    def encode_batch(self, examples: Sequence[Mapping[str, Any]]) -> list[Row]:
+        return by_kind(
+            examples, self._id_rows, lambda own: self._text_rows(list(map(read_texts, own)))
+        )
 
-    def decode(self, outputs: Sequence[Mapping[str, Any]], rows: Sequence[Row]) -> Classification:
+    def decode_batch(self, outputs: Mapping[str, Any], rows: Sequence[Row]) -> list[Classification]:
+        results = super().decode_batch(outputs, rows)
+        if self.problem_type != _MULTI:
+            return results
+        names, least = self.labels.names, float(torch.tensor(self.threshold))  # as the metric's
+        return [
+            Classification(
+                r.label,
+                r.score,
+                tuple(n for n, s in zip(names, r.scores, strict=True) if s > least),
+                r.scores,
+                names,
+            )
+            for r in results
+        ]
+
+    def _activate(self, logits: torch.Tensor) -> torch.Tensor:
         if self.problem_type == _SINGLE:
-            return super().decode(outputs, rows)
-        logits, names = self._logits(outputs[0]), self.labels.names
-        scores = logits.sigmoid() if self.problem_type == _MULTI else logits
-        best = int(scores.argmax())
-        chosen = [best]
-        if self.problem_type == _MULTI:
-            chosen = (scores > self.threshold).nonzero().flatten().tolist()
-        applying = tuple(names[label] for label in chosen)
-        return Classification(names[best], float(scores[best]), applying, tuple(scores.tolist()))
+            return super()._activate(logits)
+        return logits.sigmoid() if self.problem_type == _MULTI else logits
 
     def prediction_fields(self, example: Any, result: Classification) -> dict[str, Any]:
         inputs = echo_inputs(example, "text", "text_pair")
@@ -111,15 +137,18 @@ class TextClassificationProcessor(TextProcessor[Classification], Classifier):
         if self._is_regression and len(self.labels) == 1:
             return inputs | {"score": result.score}
         labels = {} if self._is_regression else {"labels": result.labels}
-        return inputs | labels | {"scores": dict(self._ranked(result))}
+        return inputs | labels | {"scores": by_name(self.labels.names, result.scores)}
 
     def target(self, example: Mapping[str, Any]) -> Any:
+        if "label" not in example and "labels" in example:  # as transformers' Trainer names it
+            example = {"label": example["labels"]}
         if self.problem_type == _SINGLE:
             return super().target(example)
         if self.problem_type == _MULTI:
             return self._flags(require(example, "label"))
         if len(self.labels) > 1:
             label = require(example, "label")
+            label = label.tolist() if hasattr(label, "tolist") else label
             if not isinstance(label, list | tuple) or len(label) != len(self.labels):
                 raise InputError(f"the label must be {len(self.labels)} numbers, not {label!r:.80}")
             return [require_score(number) for number in label]
@@ -133,7 +162,8 @@ class TextClassificationProcessor(TextProcessor[Classification], Classifier):
             label = [item for item in label if item]
         items = list(label) if isinstance(label, list | tuple | set) else [label]
         numbers = [as_number(item) for item in items]
-        if len(items) == len(self.labels) and set(numbers) <= {0, 1}:
+        named = any(isinstance(item, ClassId) for item in items)
+        if len(items) == len(self.labels) and set(numbers) <= {0, 1} and not named:
             as_ids = len(set(numbers)) == 2 == len(items)
             if as_ids and not any(isinstance(i, bool | float) or "." in str(i) for i in items):
                 raise InputError(f"the label {label!r} may be ids or flags: give names, or floats")
@@ -143,7 +173,7 @@ class TextClassificationProcessor(TextProcessor[Classification], Classifier):
 
     def default_metrics(self) -> dict[str, Metric]:
         if self.problem_type == _MULTI:
-            return {"classification": MultiLabelScores(self.threshold)}
+            return {"classification": MultiLabelScores(self.threshold, self.labels.names)}
         if self.problem_type == _REGRESSION:
             return {"spearman": Spearman()} if len(self.labels) == 1 else {}
         return super().default_metrics()
@@ -175,6 +205,3 @@ class TextClassificationProcessor(TextProcessor[Classification], Classifier):
     @property
     def _is_regression(self) -> bool:
         return self.problem_type == _REGRESSION
-
-    def _show(self, example: Mapping[str, Any]) -> str:
-        return show_texts(example)

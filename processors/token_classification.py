@@ -1,34 +1,45 @@
 """Token tagging, such as named entities."""
 
+from __future__ import annotations
+
 import os
 import unicodedata
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from itertools import accumulate, pairwise
-from typing import Any
+from dataclasses import dataclass
+from itertools import accumulate, islice, pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from fastnn_client._values.errors import InputError
 from fastnn_client.metrics import Metric
+from fastnn_client.metrics.classification import IGNORED
 from fastnn_client.metrics.entities import OUTSIDE, EntityScores, find_entities, split_tag
-from fastnn_client.processors._shared.base import Verdict
-from fastnn_client.processors._shared.batches import Row, find_output
-from fastnn_client.processors._shared.cells import (
-    as_list,
-    clean_text,
-    exact_text,
-    written_list,
+from fastnn_client.processors._shared.base import Described, Verdict
+from fastnn_client.processors._shared.batches import Row, find_output, outputs_named
+from fastnn_client.processors._shared.cells import as_list, clean_text, exact_text, written_list
+from fastnn_client.processors._shared.example_errors import (
+    at_source,
+    echo_inputs,
+    require,
+    require_text,
 )
-from fastnn_client.processors._shared.example_errors import echo_inputs, require, require_text
 from fastnn_client.processors._shared.export_recipe import ExportRecipe
-from fastnn_client.processors._shared.file_columns import (
-    TEXT_NAMES,
-    CellReader,
-    FileColumns,
+from fastnn_client.processors._shared.file_columns import TEXT_NAMES, CellReader, FileColumns
+from fastnn_client.processors._shared.labels import CheckpointLabels, ClassId, Labels, as_number
+from fastnn_client.processors._shared.text import TextProcessor, check_overlap, trim
+from fastnn_client.processors._shared.token_ids import (
+    BESIDE_IDS,
+    by_kind,
+    holds_ids,
+    read_token_columns,
+    token_cells,
 )
-from fastnn_client.processors._shared.labels import Labels, as_number
-from fastnn_client.processors._shared.text import TextProcessor, Tokens, check_overlap, trim
+from fastnn_client.processors._shared.tokenizing import encode_texts
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 _NO_TOKEN = -1
 
@@ -67,12 +78,13 @@ class Tagging:
     tags: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class _Words:
+class _Words(NamedTuple):
     text: str
     spans: list[tuple[int, int]]
     first_tokens: list[int]
-    position: int  # where the text's tokens begin in a row
+
+
+_Tokenized = tuple[list[int], _Words]  # a text's ids, without special tokens
 
 
 class TokenClassificationProcessor(TextProcessor[Tagging]):
@@ -80,18 +92,22 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
 
     An example is a mapping with one of those keys, a string or a list of words. To be scored it
     has `tokens` and `tags`, as names in any scheme from IO to IOBES, or as the model's ids.
+    An example may instead hold `input_ids`, with a tag or -100 for each.
 
     Args:
         tokenizer: A fast tokenizer.
         labels: The names of the model's tags, by id.
         max_length: The tokens in a window. Left out, the model's limit.
         overlap: The tokens that neighbouring windows share: 128, or a third of a short window.
+        pad_widths: Pad to the least of these widths, so that Triton can join requests.
     """
 
     task = "token-classification"
     file_columns = FileColumns(
         inputs={"text": f"tokens words {TEXT_NAMES}"},
         label="tags ner_tags ner labels label",
+        instead={"input_ids": "input_ids"},
+        extras=BESIDE_IDS,
         layouts=("conll",),
     )
     export_recipe = ExportRecipe(
@@ -105,24 +121,34 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
         labels: Sequence[str] | Mapping[int, str],
         max_length: int | None = None,
         overlap: int | None = None,
+        pad_widths: Sequence[int] = (),
     ) -> None:
-        super().__init__(tokenizer, max_length=max_length)
-        self.labels = Labels(labels)
+        super().__init__(tokenizer, max_length=max_length, pad_widths=pad_widths)
         self.overlap = check_overlap(overlap, self.max_length)
-        kinds = [split_tag(name)[1] for name in self.labels.names]
+        self._splits_punctuation = type(self._backend.model).__name__ == "WordPiece"
+        self._use_labels(Labels(labels))
+
+    def _use_labels(self, labels: Labels) -> None:
+        self.labels = labels
+        kinds = [split_tag(name)[1] for name in labels.names]
         self._kinds = {kind.casefold(): kind for kind in kinds}
         # Tags without any scheme, such as parts of speech, never join words.
-        self._joins_words = OUTSIDE in kinds or tuple(kinds) != self.labels.names
-        self._splits_punctuation = type(self._backend.model).__name__ == "WordPiece"
+        self._joins_words = OUTSIDE in kinds or tuple(kinds) != labels.names
+        self._own_tags = {name for name in labels.names if as_number(name) is None}
 
     @classmethod
     def _settings(
         cls, checkpoint: str | os.PathLike[str], config: Any, options: Mapping[str, Any]
     ) -> dict[str, Any]:
-        return {"labels": config.id2label}
+        return {"labels": CheckpointLabels(config.id2label)}
 
     @classmethod
     def read_row(cls, cells: Mapping[str, Any], reader: CellReader) -> dict[str, Any]:
+        if "text" not in cells:
+            example = token_cells(cells)
+            if "label" in cells:
+                example["tags"] = list(map(reader.label, as_list(cells["label"], "tags")))
+            return example
         text = cells["text"]
         words = written_list(text) if isinstance(text, str) else text
         if isinstance(words, list) and words:
@@ -141,35 +167,89 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
             raise InputError(f"there are {len(tokens)} tokens but {len(tags)} tags")
         return {"tokens": tokens, "tags": tags}
 
-    def encode(self, example: Mapping[str, Any]) -> list[Row]:
-        given = None if example.get("tokens") is None else _read_words(example)
-        text = require_text(example, "text") if given is None else " ".join(given)
-        tokens = self._tokenize(text)
-        found = self._find_words(text, tokens) if given is None else _place_words(given, tokens)
-        words = _Words(text, *found, position=tokens.parts[0].start)
-        room = self.max_length - tokens.special
-        windows = self._windows(len(tokens.parts[0]), room, self.overlap)
-        return [self._row(tokens, covers, context=(words, covers)) for covers in windows]
+    def for_model(self, client: Described) -> Self:
+        self._refuse_raw_text_model(client)
+        fitted = super().for_model(client)
+        fitted._use_labels(self.labels.for_model(client))
+        return fitted
 
-    def _find_words(self, text: str, tokens: Tokens) -> tuple[list[tuple[int, int]], list[int]]:
-        part = tokens.parts[0]
-        word_ids = tokens.encoding.word_ids[part.start : part.stop]
+    def encode_batch(self, examples: Sequence[Mapping[str, Any]]) -> list[list[Row]]:
+        room = self.max_length - self._templates[1].special
+        texts, contexts, counts = [], [], []
+        for ids, words in by_kind(examples, self._read_ids, self._tokenize):
+            windows = list(self._windows(len(ids), room, self.overlap))
+            counts.append(len(windows))
+            for covers in windows:
+                texts.append([ids[covers.start : covers.stop]])
+                contexts.append((words, covers))
+        rows = self._rows(texts)
+        for row, context in zip(rows, contexts, strict=True):
+            row.context = context
+        remaining = iter(rows)
+        return [list(islice(remaining, count)) for count in counts]
+
+    def _tokenize(self, examples: Sequence[Mapping[str, Any]]) -> list[_Tokenized]:
+        split = [None if one.get("tokens") is None else _read_words(one) for one in examples]
+        texts = [
+            require_text(example, "text") if given is None else " ".join(given)
+            for example, given in zip(examples, split, strict=True)
+        ]
+        encodings = encode_texts(self._backend, texts, offsets=True)
+        return [
+            (
+                one.ids,
+                self._find_words(text, one) if given is None else _place_words(text, given, one),
+            )
+            for text, given, one in zip(texts, split, encodings, strict=True)
+        ]
+
+    def _read_ids(self, examples: Sequence[Mapping[str, Any]]) -> list[_Tokenized]:
+        """A word starts at each token that has a tag or, without tags, at every token."""
+        found = []
+        for example in examples:
+            ids, tags = self._own_tokens(example)
+            firsts = [i for i in range(len(ids)) if tags is None or not _is_ignored(tags[i])]
+            pieces = (ids[start:stop] for start, stop in pairwise([*firsts, len(ids)]))
+            words = [self._backend.decode(piece, False).strip() for piece in pieces]
+            found.append((ids, _Words(" ".join(words), _spans(words), firsts)))
+        return found
+
+    def _own_tokens(self, example: Mapping[str, Any]) -> tuple[list[int], list[Any] | None]:
+        """A tokenized example's ids and tags, without its padding and special tokens."""
+        columns = read_token_columns([example], ["attention_mask"])
+        ids = columns["input_ids"][0].tolist()
+        kept = np.flatnonzero(columns.get("attention_mask", [np.ones(len(ids))])[0]).tolist()
+        template = self._templates[1]
+        start = template.start_of(0, [[]])
+        inner = kept[start : len(kept) - template.special + start]
+        if template.fill([[ids[i] for i in inner]]) != [ids[i] for i in kept]:
+            raise InputError("its 'input_ids' lack the special tokens of the model's tokenizer")
+        tags = example.get("tags", example.get("labels"))
+        if tags is not None and not (hasattr(tags, "__len__") and len(tags) == len(ids)):
+            raise InputError(f"it needs a tag, or {IGNORED}, for each of its {len(ids)} tokens")
+        return [ids[i] for i in inner], None if tags is None else [tags[i] for i in inner]
+
+    def _find_words(self, text: str, encoding: Any) -> _Words:
         spans: list[tuple[int, int]] = []
-        first_tokens, previous = [], None
-        for token, edges in enumerate(tokens.offsets(0).tolist()):
-            start, end = trim(text, *edges)
-            if start == end:
-                continue
+        first_tokens, previous, reached, word_ids = [], None, 0, encoding.word_ids
+        for token, edges in enumerate(encoding.offsets):
+            start, end = edges
+            if start == end or text[start].isspace() or text[end - 1].isspace():
+                start, end = trim(text, start, end)
+                if start == end:
+                    continue
             if spans and (
-                start < spans[-1][1]  # one character in several tokens
+                start < reached  # one character in several tokens
                 or (word_ids[token] == previous and self._continues_word(text, start))
             ):
-                spans[-1] = (spans[-1][0], max(end, spans[-1][1]))
+                reached = max(end, reached)
+                spans[-1] = (spans[-1][0], reached)
             else:
+                reached = end
                 spans.append((start, end))
                 first_tokens.append(token)
             previous = word_ids[token]
-        return spans, first_tokens
+        return _Words(text, spans, first_tokens)
 
     def _continues_word(self, text: str, start: int) -> bool:
         # SentencePiece's words run from space to space, which would put the comma into "Paris,".
@@ -179,66 +259,83 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
             for character in text[start - 1 : start + 1]
         )
 
-    def decode(self, outputs: Sequence[Mapping[str, Any]], rows: Sequence[Row]) -> Tagging:
-        words: _Words = rows[0].context[0]
-        tag_ids, scores = self._tag_tokens(outputs, rows)
+    def outputs_read(self, available: Sequence[str]) -> Sequence[str]:
+        return outputs_named(available, "logits")
+
+    def decode_batch(self, outputs: Mapping[str, Any], rows: Sequence[Row]) -> list[Any]:
+        """The likeliest tag of each token of the text, and its probability."""
+        output = find_output(outputs, "logits", or_only=True)
+        logits, places = self._per_token(output, rows, rank=2)
+        self.labels.check_count(logits.shape[2])
+        by_tag = np.ascontiguousarray(logits.transpose(2, 0, 1))  # numpy is slow on a short axis
+        scores = 1 / np.exp(by_tag - by_tag.max(0)).sum(0)
+        start = self._templates[1].start_of(0, [[]])
+        columns = logits.argmax(2).tolist(), scores.tolist(), places
+        return [
+            (tags[place.start + start :], own[place.start + start :])
+            for tags, own, place in zip(*columns, strict=True)
+        ]
+
+    def join_rows(self, parts: Sequence[Any], rows: Sequence[Row]) -> Tagging:
+        text, spans, first_tokens = rows[0].context[0]
+        tag_ids, scores = parts[0] if len(parts) == 1 else _most_central(parts, rows)
         names = self.labels.names
-        tags = [OUTSIDE if i == _NO_TOKEN else names[tag_ids[i]] for i in words.first_tokens]
+        tags = [OUTSIDE if i == _NO_TOKEN else names[tag_ids[i]] for i in first_tokens]
         entities = []
         for kind, first, last in find_entities(self._in_scheme(tags)):
-            start, end = words.spans[first][0], words.spans[last - 1][1]
-            score = sum(scores[i] for i in words.first_tokens[first:last]) / (last - first)
-            entities.append(Entity(words.text[start:end], kind, start, end, score))
-        written = tuple(words.text[start:end] for start, end in words.spans)
-        return Tagging(tuple(entities), written, tuple(tags))
-
-    def _tag_tokens(
-        self, outputs: Sequence[Mapping[str, Any]], rows: Sequence[Row]
-    ) -> tuple[list[int], list[float]]:
-        """Each token's tag and its probability, from the window in which it is most central."""
-        windows = [row.context[1] for row in rows]
-        seams = [0, *((a.stop + b.start) // 2 for a, b in pairwise(windows)), windows[-1].stop]
-        pieces = []
-        for output, row, (start, stop) in zip(outputs, rows, pairwise(seams), strict=True):
-            own = self._per_token(find_output(output, "logits", or_only=True), row, rank=2)
-            self.labels.check_count(own.shape[1])
-            words, covers = row.context
-            shift = words.position - covers.start
-            pieces.append(own[start + shift : stop + shift])
-        logits = np.concatenate(pieces)
-        scores = 1 / np.exp(logits - logits.max(1, keepdims=True)).sum(1)
-        return logits.argmax(1).tolist(), scores.tolist()
+            start, end = spans[first][0], spans[last - 1][1]
+            score = sum([scores[i] for i in first_tokens[first:last]]) / (last - first)
+            entities.append(Entity(text[start:end], kind, start, end, score))
+        return Tagging(tuple(entities), tuple([text[a:b] for a, b in spans]), tuple(tags))
 
     def _in_scheme(self, tags: Sequence[str]) -> list[str]:
-        return [tag if self._joins_words or tag == OUTSIDE else f"S-{tag}" for tag in tags]
+        if self._joins_words:
+            return list(tags)
+        return [tag if tag == OUTSIDE else f"S-{tag}" for tag in tags]
 
     def prediction_fields(self, example: Any, result: Tagging) -> dict[str, Any]:
-        entities = [asdict(entity) for entity in result.entities]
-        tags = {"tags": result.tags} if "tokens" in example else {}
+        entities = [dict(vars(entity)) for entity in result.entities]
+        tags = {"tags": result.tags} if example.get("text") is None or "tokens" in example else {}
         return {**echo_inputs(example, "text", "tokens"), "entities": entities, **tags}
 
     def target(self, example: Mapping[str, Any]) -> list[str]:
+        if holds_ids(example):
+            given = self._own_tokens(example)[1]
+            tags = require(example, "tags") if given is None else given
+            return [self._read_tag(tag) for tag in tags if not _is_ignored(tag)]
         words, tags = _read_words(example), require(example, "tags")
         if isinstance(tags, str) or not hasattr(tags, "__len__") or len(tags) != len(words):
             raise InputError(f"'tags' must list one tag for each of its {len(words)} words")
-        read = []
-        for position, (word, tag) in enumerate(zip(words, tags, strict=True)):
-            try:
+        read: list[str] = []
+        try:
+            for tag in tags:
                 read.append(self._read_tag(tag))
-            except InputError as error:
-                # A file with a line for each word lists those lines under "tag_sources".
-                sources = example.get("tag_sources")
-                where = f"at {sources[position]}" if sources else f"word {position + 1}"
-                raise type(error)(f"{word!r:.40} ({where}): {error}") from error
+        except InputError as error:
+            word = f"{words[len(read)]!r:.40}"
+            # A file with a line for each word lists those lines under "tag_sources".
+            if sources := example.get("tag_sources"):
+                raise at_source(error, f"{sources[len(read)]}: {word}") from error
+            raise type(error)(f"{word} (word {len(read) + 1}): {error}") from error
         return read
 
     def _read_tag(self, tag: Any) -> str:
         """The tag with its kind spelt as the model spells it."""
-        if isinstance(tag, str) and as_number(tag) is None and tag not in self.labels:
-            prefix, kind = split_tag(tag)
-            if kind.casefold() in self._kinds and self._joins_words:
+        if type(tag) is ClassId and self.labels.goes_by_name(tag, self._knows):
+            tag = tag.name
+        if isinstance(tag, str):
+            if tag in self._own_tags:
+                return tag
+            if tag not in self.labels and self._knows(tag):
+                prefix, kind = split_tag(tag)
                 return f"{prefix}-{self._kinds[kind.casefold()]}"
         return self.labels.names[self.labels.find(tag)]
+
+    def _knows(self, tag: str) -> bool:
+        """Whether it is one of the model's tags, in any scheme."""
+        kind = split_tag(tag)[1].casefold()
+        return tag in self.labels or (
+            self._joins_words and kind in self._kinds and as_number(tag) is None
+        )
 
     def default_metrics(self) -> dict[str, Metric]:
         return {"entities": EntityScores()}
@@ -275,10 +372,30 @@ def _read_words(example: Mapping[str, Any]) -> list[str]:
     return list(words)
 
 
-def _place_words(words: list[str], tokens: Tokens) -> tuple[list[tuple[int, int]], list[int]]:
+def _is_ignored(tag: Any) -> bool:
+    return bool(tag == IGNORED)
+
+
+def _spans(words: list[str]) -> list[tuple[int, int]]:
+    """Where the words lie when they are joined by spaces."""
+    starts = accumulate([len(word) + 1 for word in words], initial=0)
+    return [(start, following - 1) for start, following in pairwise(starts)]
+
+
+def _place_words(text: str, words: list[str], encoding: Any) -> _Words:
     """Each word's characters, and its first token. A tokenizer may drop a word altogether."""
-    starts = accumulate((len(word) + 1 for word in words), initial=0)
-    spans = [(start, start + len(word)) for start, word in zip(starts, words, strict=False)]
-    owners = np.searchsorted([end for _, end in spans], tokens.offsets(0)[:, 0], side="right")
-    first = {word: token for token, word in reversed(list(enumerate(owners.tolist())))}
-    return spans, [first.get(word, _NO_TOKEN) for word in range(len(words))]
+    spans, starts = _spans(words), [start for start, _ in encoding.offsets]
+    # A token may start at the space before its word.
+    bounds = [0, *[bisect_left(starts, end) for _, end in spans]]
+    return _Words(text, spans, [a if a < b else _NO_TOKEN for a, b in pairwise(bounds)])
+
+
+def _most_central(parts: Sequence[Any], rows: Sequence[Row]) -> tuple[list[int], list[float]]:
+    """Each token's tag and its probability, from the window in which it is most central."""
+    windows = [row.context[1] for row in rows]
+    seams = [0, *((a.stop + b.start) // 2 for a, b in pairwise(windows)), windows[-1].stop]
+    tag_ids, scores = [], []
+    for (tags, own), covers, (start, stop) in zip(parts, windows, pairwise(seams), strict=True):
+        tag_ids += tags[start - covers.start : stop - covers.start]
+        scores += own[start - covers.start : stop - covers.start]
+    return tag_ids, scores

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,14 +12,33 @@ import torch
 
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.outputs import Outputs
+from fastnn_client._values.version_record import served_record
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.classification import IGNORED
-from fastnn_client.metrics.tensors import TensorScores, is_classification
-from fastnn_client.processors._shared.base import Described, Processor, Verdict
-from fastnn_client.processors._shared.batches import Batch, Row, as_array, has_token_axis, stack
+from fastnn_client.metrics.tensors import TensorScores
+from fastnn_client.processors._shared.base import Described, Processor, Verdict, check_widths
+from fastnn_client.processors._shared.batches import (
+    Array,
+    Batch,
+    Row,
+    as_array,
+    has_token_axis,
+    split_flat,
+    stack,
+)
 from fastnn_client.processors._shared.checkpoints import load_text_checkpoint, token_limit
-from fastnn_client.processors._shared.classification import judge_logits
+from fastnn_client.processors._shared.classification import judge_row
 from fastnn_client.processors._shared.example_errors import LABEL_KEYS, require
+from fastnn_client.processors._shared.labels import CheckpointLabels, ClassId, Labels
+from fastnn_client.processors._shared.next_token import NextToken
+from fastnn_client.processors._shared.stages import overrides
+from fastnn_client.processors._shared.token_ids import (
+    architecture_of,
+    classifies_sequences,
+    cut_before_separator,
+    pad_as_model_needs,
+    read_token_columns,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -37,6 +57,9 @@ class TokenizedProcessor(Processor[Outputs]):
         pad_values: More keys to keep, each with its filler.
         padding_side: `"right"` or `"left"`.
         max_length: Rows are cut to this many tokens. Each keeps its last one, the separator.
+        labels: The names of the model's labels, by id, for data whose labels have names. Left
+            out, those of the checkpoint or of the exported model.
+        pad_widths: Pad to the least of these widths, so that Triton can join requests.
     """
 
     bare_key = "input_ids"
@@ -49,6 +72,8 @@ class TokenizedProcessor(Processor[Outputs]):
         pad_values: Mapping[str, float] | None = None,
         padding_side: str = "right",
         max_length: int | None = None,
+        labels: Sequence[str] | Mapping[int, str] | None = None,
+        pad_widths: Sequence[int] = (),
     ) -> None:
         if padding_side not in ("left", "right"):
             raise InputError(f"padding_side is 'left' or 'right', not {padding_side!r}")
@@ -57,99 +82,168 @@ class TokenizedProcessor(Processor[Outputs]):
         usual = {"input_ids": pad_token_id, "attention_mask": 0, "token_type_ids": 0}
         self.pad_values = {**usual, **(pad_values or {})}
         self.padding_side, self.max_length = padding_side, max_length
+        self.pad_widths = check_widths(pad_widths)
+        self._labels = Labels(CheckpointLabels() if labels is None else labels)
+        self._next_token = NextToken()
 
     @classmethod
     def from_pretrained(
         cls, checkpoint: str | os.PathLike[str], *, trust_remote_code: bool = False, **options: Any
     ) -> Self:
         """Pad as the checkpoint's tokenizer does, and cut to its model's limit."""
-        tokenizer, _ = load_text_checkpoint(checkpoint, trust_remote_code)
+        tokenizer, config = load_text_checkpoint(checkpoint, trust_remote_code)
         settings = {
             "pad_token_id": tokenizer.pad_token_id or 0,
             "padding_side": tokenizer.padding_side,
             "max_length": token_limit(tokenizer),
         }
-        return cls(**{**settings, **options})
+        made = cls(**{**settings, **options})
+        if not made._labels:
+            made._labels = Labels(CheckpointLabels(config.id2label or {}))
+        made._fit_to(config.to_dict())
+        return made
 
     def for_model(self, client: Described) -> Self:
         fitted = super().for_model(client)
         fitted.max_length = min(filter(None, [self.max_length, fitted.fixed_width]), default=None)
+        fitted._labels = self._labels.for_model(client)
+        fitted._fit_to(served_record(client).config)
         return fitted
 
-    def encode(self, example: Mapping[str, Any]) -> Row:
-        ids = as_array("input_ids", require(example, "input_ids"))
-        if ids.shape[:-1] not in ((), (1,)) or ids.dtype.kind not in "iu" or not ids.ndim:
-            raise InputError(
-                f"'input_ids' must be a list of integers, not {ids.dtype} {list(ids.shape)}"
-            )
-        names = {name: name for name in (*self.pad_values, *self._shapes) if name not in LABEL_KEYS}
-        names.update((key, "labels") for key in reversed(LABEL_KEYS))
-        length = ids.shape[-1]
-        cut = self.max_length is not None and length > self.max_length
-        kept = [*range((self.max_length or 0) - 1), length - 1] if cut else slice(None)
-        row: dict[str, Any] = {"input_ids": ids, "attention_mask": np.ones(length, np.int64)[kept]}
-        for key, name in names.items():
-            if example.get(key) is None:
-                continue
-            value = as_array(key, example[key]).copy()  # rows wait, and a source may reuse a buffer
-            if ids.ndim == 2 and value.shape == ids.shape:  # as return_tensors gives one text
-                value = value[0]
-            if name in ("attention_mask", "token_type_ids") and value.shape != (length,):
-                raise InputError(f"it has {length} tokens, but {key!r} is {list(value.shape)}")
-            row[name] = value[kept] if value.shape[:1] == (length,) else value
-        return Row(row, truncated=cut)
+    def _fit_to(self, config: Mapping[str, Any]) -> None:
+        if architecture := architecture_of(config):
+            self._next_token = NextToken(architecture)
+        if classifies_sequences(config):
+            pad_as_model_needs(self, config)
+
+    def _for_scoring(self, examples: Any) -> Self:
+        fitted = copy.copy(self)
+        if self._next_token.is_causal:
+            fitted.padding_side = "right"  # GPT-2 counts positions from the first column
+        return fitted
+
+    def encode_batch(self, examples: Sequence[Mapping[str, Any]]) -> list[Row]:
+        keys = [key for key in (*self.pad_values, *self._shapes) if key not in LABEL_KEYS]
+        columns = read_token_columns(examples, keys)
+        ids = columns.pop("input_ids")
+        lengths = list(map(len, ids))
+        masks = split_flat(np.ones(sum(lengths), np.int64), lengths)
+        rows = [
+            Row({"input_ids": own, "attention_mask": mask}, length=length)
+            for own, mask, length in zip(ids, masks, lengths, strict=True)
+        ]
+        columns["labels"] = list(map(self._read_label, examples))
+        for name, values in columns.items():
+            for row, value in zip(rows, values, strict=True):
+                if value is not None:
+                    row[name] = value
+        return list(map(self._cut, rows))
+
+    def _cut(self, row: Row) -> Row:
+        if self.max_length is None or row.length <= self.max_length:
+            return row
+        return Row(cut_before_separator(row, self.max_length), truncated=True)
+
+    def _read_label(self, example: Mapping[str, Any]) -> Array | None:
+        """The example's label as a new array, with the model's ids in place of any names."""
+        if (label := example.get("labels")) is None and (label := example.get("label")) is None:
+            return None
+        if type(label) is int:
+            return np.array(label)
+        if self._label_names and isinstance(label, (ClassId, str)):
+            return np.array(self._labels.find(label))
+        if (
+            self._label_names
+            and type(label) is list
+            and not {ClassId, str}.isdisjoint(map(type, label))
+        ):
+            label = [item if item == IGNORED else self._labels.find(item) for item in label]
+        array = as_array("labels", label).copy()
+        batched = array.ndim == 2 and array.shape == np.shape(example.get("input_ids"))
+        return array[0] if batched else array
 
     def collate(self, rows: Sequence[Row]) -> Batch:
-        unlabelled = [Row({k: v for k, v in row.items() if k != "labels"}) for row in rows]
-        for bare, row in zip(unlabelled, rows, strict=True):
-            bare.index = row.index
-        batch = super().collate(unlabelled)
-        batch.rows = rows
+        batch = self._collate(rows, besides="labels")
         width = batch["input_ids"].shape[1]
         for row in rows:
             row.context = width
-        if all("labels" in row for row in rows):
-            labels = [row["labels"] for row in rows]
+        labels = [row["labels"] for row in rows if "labels" in row]
+        if len(labels) == len(rows):
             per_token = all(_is_per_token(row["labels"], row.length) for row in rows)
             shape, left = (width,) * per_token, self.padding_side == "left"
             batch["labels"] = stack("labels", labels, IGNORED, shape, left)
-        elif any("labels" in row for row in rows):
+        elif labels:
             missing = next(row.index for row in rows if "labels" not in row)
             raise InputError(f"example {missing} has no label, though others have")
         return batch
 
-    def decode(self, outputs: Sequence[Mapping[str, Any]], rows: Sequence[Row]) -> Outputs:
-        length, width = rows[0].length, rows[0].context
-        start = width - length if self.padding_side == "left" else 0
-        result = dict(outputs[0])
-        for name, value in result.items():
-            own = value[start : start + length] if has_token_axis(name, value, width) else value
-            result[name] = own.clone() if isinstance(own, torch.Tensor) else own  # frees the batch
-        return Outputs(result)
+    def decode_batch(self, outputs: Mapping[str, Any], rows: Sequence[Row]) -> list[Outputs]:
+        results: list[dict[str, Any]] = [{} for _ in rows]
+        for name, output in outputs.items():
+            for result, value in zip(results, self._split(name, output, rows), strict=True):
+                result[name] = value
+        return list(map(Outputs, results))
+
+    def _split(self, name: str, output: Any, rows: Sequence[Row]) -> Sequence[Any]:
+        """Each row's part of an output, without padding. Tensors are copies, to free the batch."""
+        width, is_tensor = rows[0].context, isinstance(output, torch.Tensor)
+        if not has_token_axis(name, output[0], width):
+            return torch.unbind_copy(output) if is_tensor else list(output)
+        left = self.padding_side == "left"
+        parts = (
+            own[width - row.length :] if left else own[: row.length]
+            for own, row in zip(output, rows, strict=True)
+        )
+        return [own.clone() if is_tensor else own for own in parts]
 
     def target(self, example: Mapping[str, Any]) -> torch.Tensor:
-        label = require(self.encode(example), "labels")
+        """The label. A causal model's, shifted by one token, are `[1, tokens - 1]`."""
+        label = self._read_label(example)
+        row: Mapping[str, Any] = {}
+        if label is None or label.ndim or overrides(self, "encode", "target"):
+            row = self.encode(example)  # type: ignore[assignment]  # cut as the ids are
+            label = as_array("labels", require(row, "labels"))
         if label.dtype.kind not in "biuf":
             raise InputError(f"the label must be an id or a number, not {label.tolist()!r:.80}")
-        return torch.tensor(label)
+        if label.ndim == 1:
+            ids, real = np.asarray(row["input_ids"]), np.asarray(row["attention_mask"]) != 0
+            if self._next_token.applies(ids, label):
+                return torch.from_numpy(np.where(real[1:] & real[:-1], label[1:], IGNORED)[None])
+        return torch.from_numpy(label)
 
     def default_metrics(self) -> dict[str, Metric]:
-        return {"scores": TensorScores()}
+        return {"scores": TensorScores(self._label_names or None)}
+
+    @property
+    def _label_names(self) -> Sequence[str]:
+        return () if self._labels.are_placeholders else self._labels.names
 
     def metric_inputs(self, results: Sequence[Outputs], targets: Sequence[Any]) -> tuple[Any, Any]:
         outputs = [_only(result) for result in results]
+        shifted = list(map(_is_shifted, outputs, targets)) if outputs[0].ndim == 2 else []
+        if any(shifted):
+            outputs = [own[:-1] if s else own for own, s in zip(outputs, shifted, strict=True)]
+            targets = [target.reshape(-1) for target in targets]
         join = torch.cat if outputs[0].ndim > 1 and targets[0].ndim == 1 else torch.stack
         try:
-            return join(outputs), join(list(targets)).to(outputs[0].device)
+            scores, expected = join(outputs), join(list(targets)).to(outputs[0].device)
         except RuntimeError as error:
             raise InputError(f"the outputs or labels of two examples differ: {error}") from error
+        if any(shifted):  # with the batch axis that a metric of perplexity wants
+            scores, expected = scores[None], expected[None]
+        if join is torch.cat:
+            expected.tokens_by_example = list(map(len, targets))  # type: ignore[attr-defined]
+        return scores, expected
 
     def judge(self, example: Any, result: Outputs, target: Any) -> Verdict | None:
         output = _only(result)
-        if target.ndim or not is_classification(output, target):
+        if target.ndim or not isinstance(output, torch.Tensor) or output.ndim != 1:
             return None
-        text = next((value for value in example.values() if isinstance(value, str)), "")
-        return judge_logits(output[None], target[None], text)[0]
+        logits, label = output.tolist(), target.item()
+        if len(logits) < 2 or not isinstance(logits[0], float) or isinstance(label, float):
+            return None
+        text = next((value for value in example.values() if type(value) is str), "")
+        return judge_row(logits, int(label), text, self._label_names)
 
     def same_prediction(self, first: Outputs, second: Outputs) -> bool:
         return all(
@@ -179,6 +273,10 @@ class TokenizedProcessor(Processor[Outputs]):
 
 def _is_per_token(labels: Any, length: int) -> bool:
     return bool(labels.shape == (length,) and labels.dtype.kind == "i")
+
+
+def _is_shifted(output: torch.Tensor, target: torch.Tensor) -> bool:
+    return target.shape == (1, len(output) - 1) and not target.is_floating_point()
 
 
 def _only(result: Outputs) -> Any:

@@ -9,12 +9,13 @@ from dataclasses import dataclass, fields, is_dataclass
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
+import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
-from fastnn_client._values.config_keys import CHECKPOINT_PARAMETER, TASK_PARAMETER
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.spec import ModelSpec
 from fastnn_client.processors._shared.batches import Batch, Row, add_batch_axis, stack
+from fastnn_client.processors._shared.dataset_rows import frame_rows, is_instance
 from fastnn_client.processors._shared.export_recipe import ExportRecipe
 from fastnn_client.processors._shared.file_columns import CellReader, FileColumns
 from fastnn_client.processors._shared.loading import (
@@ -23,6 +24,7 @@ from fastnn_client.processors._shared.loading import (
     RowStream,
     is_indexable,
 )
+from fastnn_client.processors._shared.served_checkpoint import load_for_client
 from fastnn_client.processors._shared.stages import Decoder
 
 if TYPE_CHECKING:
@@ -91,9 +93,10 @@ class Processor(Generic[ResultT]):
         single_row: A promise that every example is one row, so that counting needs no encoding.
         pad_values: The inputs that may be padded, each with its filler. Others must agree in shape.
         padding_side: Where the filler goes, `"right"` or `"left"`.
-        batch_rows: The rows in a request of `predict` or `evaluate`, at the start of a run.
+        pad_widths: The widths to which batches are padded, each to the least that holds it.
+        batch_rows: The rows in a request of `predict` or `evaluate`. The default is only where a
+            run starts, but a number that you set is never exceeded.
         batch_tokens: The tokens in such a request, padding included.
-        max_batch_rows: The most rows, however fast larger requests would be.
         sent_as: How `predict` and `evaluate` send rows. With `request` they are padded into
             batches. With `generate` or `speak` each row is the keywords of one such call, and
             with `sequence` an example's rows are the steps of one sequence.
@@ -107,13 +110,14 @@ class Processor(Generic[ResultT]):
     single_row: ClassVar[bool] = False
     pad_values: Mapping[str, float] = {}
     padding_side: str = "right"
+    pad_widths: Sequence[int] = ()
     batch_rows: int = 64
     batch_tokens: int = 1024
-    max_batch_rows: int | None = None
     sent_as: Literal["request", "generate", "speak", "sequence"] = "request"
     file_columns: ClassVar[FileColumns | None] = None
     export_recipe: ClassVar[ExportRecipe] = ExportRecipe()
     _shapes: Mapping[str, tuple[int, ...]] = {}
+    _max_batch_rows: int | None = None
 
     @classmethod
     def from_pretrained(cls, checkpoint: str | os.PathLike[str], **options: Any) -> Self:
@@ -121,23 +125,17 @@ class Processor(Generic[ResultT]):
         raise NotImplementedError(f"{cls.__name__} does not build from a checkpoint")
 
     @classmethod
-    def from_client(cls, client: Described, **options: Any) -> Self:
-        """Build the processor from the checkpoint that an exported model's config records.
+    def from_client(
+        cls, client: Described, *, checkpoint: str | os.PathLike[str] | None = None, **options: Any
+    ) -> Self:
+        """Build the processor from what the served version of an exported model records.
 
         Args:
             client: A client of a model that `fastnn export` wrote.
+            checkpoint: Where the tokenizer or the image settings are, if not with the export.
             **options: As for `from_pretrained`.
         """
-        spec = client.spec
-        checkpoint, task = map(spec.parameters.get, (CHECKPOINT_PARAMETER, TASK_PARAMETER))
-        if not checkpoint:
-            raise InputError(
-                f"the config of model {spec.name!r} records no checkpoint: "
-                f"use {cls.__name__}.from_pretrained(checkpoint)"
-            )
-        if task and cls.task and task != cls.task:
-            raise InputError(f"model {spec.name!r} is for {task}, {cls.__name__} for {cls.task}")
-        return cls.from_pretrained(checkpoint, **options).for_model(client)
+        return load_for_client(cls, client, checkpoint, **options).for_model(client)
 
     @classmethod
     def read_row(cls, cells: Mapping[str, Any], reader: CellReader) -> dict[str, Any]:
@@ -161,6 +159,10 @@ class Processor(Generic[ResultT]):
         fitted = copy.copy(self)
         fitted._shapes = {ours.get(i.name, i.name): i.shape[1:] for i in client.spec.inputs}
         return fitted
+
+    def _for_scoring(self, examples: Any) -> Self:
+        """Itself, or a copy that has what scoring these examples needs."""
+        return self
 
     def encode(self, example: Any) -> Mapping[str, Any] | Sequence[Mapping[str, Any]]:
         """One example as a row, or as a list of rows. A row is a dict of inputs, or a `Row`."""
@@ -198,16 +200,23 @@ class Processor(Generic[ResultT]):
 
     def collate(self, rows: Sequence[Row]) -> Batch:
         """Pad and join rows. It serves as `collate_fn` for the dataset that `process` gives."""
+        return self._collate(rows)
+
+    def _collate(self, rows: Sequence[Row], besides: str | None = None) -> Batch:
+        keys = rows[0].keys()
         for row in rows:
-            if row.keys() != rows[0].keys():
+            if row.keys() != keys and row.keys() ^ keys != {besides}:
                 raise InputError(
                     f"example {row.index} has the keys {sorted(row)}, "
                     f"but example {rows[0].index} has {sorted(rows[0])}"
                 )
         left = self.padding_side == "left"
         batch = Batch()
-        for name in rows[0]:
+        longest = max(rows, key=lambda row: row.length) if self.pad_widths else None
+        for name in (key for key in keys if key != besides):
             values, shape = [row[name] for row in rows], self._shapes.get(name, ())
+            if longest is not None and np.shape(longest[name]) == (longest.length,):
+                shape = (self.padded_width(longest.length),)
             batch[name] = stack(name, values, self.pad_values.get(name), shape, left)
         batch.rows = rows
         return batch
@@ -238,6 +247,9 @@ class Processor(Generic[ResultT]):
         """
         if mini_batch_size < 1:
             raise InputError(f"mini_batch_size must be at least 1, not {mini_batch_size}")
+        limit = self._max_batch_rows or type(self).max_batch_rows  # not one from batch_rows
+        if isinstance(limit, int):
+            mini_batch_size = min(mini_batch_size, limit)
         return BatchLoader(
             self,
             self.as_examples(examples),
@@ -254,6 +266,8 @@ class Processor(Generic[ResultT]):
                 "process_output_batch(outputs, batch) takes a batch from process_batch as its "
                 f"second argument, not {type(batch).__name__}"
             )
+        # A local model also gives such things as its cache.
+        outputs = {name: value for name, value in outputs.items() if hasattr(value, "shape")}
         decoder = Decoder(self)
         pairs = zip(decoder.parts(outputs, batch), batch.rows, strict=True)
         examples = (list(group) for _, group in groupby(pairs, lambda pair: pair[1].index))
@@ -305,8 +319,34 @@ class Processor(Generic[ResultT]):
         shape = self._shapes.get("input_ids", ())
         return shape[0] if len(shape) == 1 and shape[0] > 0 else None
 
+    def padded_width(self, length: int) -> int:
+        """The tokens in each row of a batch whose longest row has `length`."""
+        if width := self.fixed_width:
+            return max(width, length)
+        if not self.pad_widths:
+            return length
+        widest = max(self.pad_widths)
+        multiple = -(-length // widest) * widest
+        width = min((own for own in self.pad_widths if own >= length), default=multiple)
+        return max(length, min(width, getattr(self, "max_length", None) or width))
+
+    @property
+    def max_batch_rows(self) -> int | None:
+        """The most rows in a request, however fast larger ones would be."""
+        if self._max_batch_rows is not None:
+            return self._max_batch_rows
+        owner = next(place for place in (self, *type(self).__mro__) if "batch_rows" in vars(place))
+        ours = owner is not self and owner.__module__.startswith("fastnn_client.")
+        return None if ours and self.batch_rows > 1 else self.batch_rows
+
+    @max_batch_rows.setter
+    def max_batch_rows(self, rows: int | None) -> None:
+        self._max_batch_rows = rows
+
     def as_examples(self, examples: Any) -> Any:
         """What the caller gave, as a collection of examples."""
+        if is_instance(examples, "pandas", "DataFrame", "Series"):
+            return frame_rows(examples)
         if isinstance(examples, RowDataset | RowStream | BatchLoader):
             return examples.examples
         if isinstance(examples, DataLoader) and examples.batch_sampler is not None:
@@ -321,6 +361,19 @@ class Processor(Generic[ResultT]):
 
     def as_example(self, example: Any) -> Any:
         """An example as `encode`, `target` and `judge` get it."""
-        if self.bare_key is None or isinstance(example, Mapping):
+        kind = type(example)  # asking for Mapping takes longer than all the rest
+        if (
+            kind is dict
+            or self.bare_key is None
+            or (kind is not str and isinstance(example, Mapping))
+        ):
             return example
         return {self.bare_key: example}
+
+
+def check_widths(widths: Sequence[int]) -> tuple[int, ...]:
+    """The option `pad_widths`, checked."""
+    listed = isinstance(widths, Sequence) and not isinstance(widths, str)
+    if not listed or not all(isinstance(width, int) and width > 0 for width in widths):
+        raise InputError(f"pad_widths lists numbers of tokens, as [32, 64, 128], not {widths!r}")
+    return tuple(widths)

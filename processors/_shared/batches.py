@@ -1,6 +1,8 @@
 """Rows, and the padded batches that are made of them."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import accumulate, chain, pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 from fastnn_client._values.errors import InputError
 
 T = TypeVar("T")
+Array = np.ndarray[Any, Any]
 
 
 class Row(dict[str, Any]):
@@ -24,6 +27,9 @@ class Row(dict[str, Any]):
         index: The position of the row's example, which the processor sets.
     """
 
+    # Slots make a row cheaper to build. A caller may still set attributes of its own.
+    __slots__ = ("__dict__", "context", "index", "length", "truncated")
+
     def __init__(
         self,
         inputs: Mapping[str, Any],
@@ -32,7 +38,7 @@ class Row(dict[str, Any]):
         length: int | None = None,
         truncated: bool = False,
     ) -> None:
-        super().__init__(inputs)
+        self.update(inputs)
         self.context = context
         self.length = len(self.get("input_ids", ())) if length is None else length
         self.truncated = truncated
@@ -64,8 +70,9 @@ def stack(
 ) -> Any:
     """Join one input of several rows, padded to `shape` or, on a free axis, to the longest."""
     if isinstance(values[0], str | bytes):
-        return np.array(values, dtype=object)
-    arrays = [as_array(name, value) for value in values]
+        strings = np.array(values, dtype=object)
+        return strings[:, None] if tuple(shape) in ((1,), (-1,)) else strings
+    arrays = [value if type(value) is np.ndarray else as_array(name, value) for value in values]
     shapes = {array.shape for array in arrays}
     if len(shapes) > 1 and (pad_value is None or len({len(each) for each in shapes}) > 1):
         raise InputError(
@@ -76,16 +83,28 @@ def stack(
     if pad_value is not None and len(shape) == len(sizes):
         # A row wider than the model stays whole, and the client's shape check names it.
         sizes = [max(pair) for pair in zip(sizes, shape, strict=True)]
-    dtype = np.result_type(*{array.dtype for array in arrays})
-    joined = np.full((len(arrays), *sizes), pad_value or 0, dtype=dtype)
-    for number, array in enumerate(arrays):
+    if shapes == {tuple(sizes)}:
+        joined = np.concatenate(arrays).reshape(len(arrays), *sizes) if sizes else np.array(arrays)
+    else:
+        joined = _pad(arrays, sizes, pad_value, left)
+    return torch.from_numpy(joined) if joined.dtype.kind in "biuf" else joined
+
+
+def _pad(arrays: Sequence[Array], sizes: Sequence[int], filler: Any, left: bool) -> Array:
+    if len(sizes) == 1:
+        flat = np.concatenate(arrays)
+        real = np.arange(sizes[0]) < np.fromiter(map(len, arrays), np.intp, len(arrays))[:, None]
+        padded = np.full(real.shape, filler, flat.dtype)
+        padded[real[:, ::-1] if left else real] = flat
+        return padded
+    padded = np.full((len(arrays), *sizes), filler, np.result_type(*{a.dtype for a in arrays}))
+    for own, array in zip(padded, arrays, strict=True):
         spans = zip(array.shape, sizes, strict=True)
-        place = [slice(size - n, size) if left else slice(n) for n, size in spans]
-        joined[(slice(number, number + 1), *place)] = array
-    return torch.from_numpy(joined) if dtype.kind in "biuf" else joined
+        own[tuple(slice(size - n, size) if left else slice(n) for n, size in spans)] = array
+    return padded
 
 
-def as_array(name: str, value: Any) -> np.ndarray[Any, Any]:
+def as_array(name: str, value: Any) -> Array:
     """A tensor, a list or a number as an array."""
     try:
         if isinstance(value, torch.Tensor):
@@ -96,6 +115,21 @@ def as_array(name: str, value: Any) -> np.ndarray[Any, Any]:
     # As torch does, so that a batch also fits a local model.
     python_floats = array.dtype == np.float64 and not isinstance(value, np.ndarray | np.generic)
     return array.astype(np.float32) if python_floats else array
+
+
+def as_arrays(name: str, values: Sequence[Any]) -> list[Any]:
+    """A new array for each value but None. Rows wait, and a source may reuse a buffer."""
+    if all(type(value) is list and value for value in values):
+        flat = list(chain.from_iterable(values))
+        if set(map(type, flat)) == {int}:
+            with suppress(OverflowError):
+                return split_flat(np.fromiter(flat, np.int64, len(flat)), map(len, values))
+    return [None if value is None else as_array(name, value).copy() for value in values]
+
+
+def split_flat(flat: Array, lengths: Iterable[int]) -> list[Array]:
+    """Views of `flat`, one after another. They cost far less than an array each."""
+    return [flat[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]
 
 
 def pack(items: Iterable[T], fits: Callable[[list[T]], bool]) -> Iterator[list[T]]:
@@ -134,30 +168,52 @@ def split_outputs(outputs: Mapping[str, Any], rows: int) -> list[dict[str, Any]]
     return [{name: value[row] for name, value in outputs.items()} for row in range(rows)]
 
 
-def find_output(outputs: Mapping[str, Any], *names: str, or_only: bool = False) -> Any:
-    """The output with the first of `names` that is there, TorchScript's `name__0` included.
+def output_name(available: Collection[str], *names: str, or_only: bool = False) -> str | None:
+    """The model's name for the first of `names` that it has, TorchScript's `name__0` included.
 
     With `or_only`, a model's only output is taken whatever its name.
     """
     for name in names:
-        for key in outputs:
+        for key in available:
             if name in (key, key.rpartition("__")[0]):
-                return outputs[key]
-    if or_only and len(outputs) == 1:
-        return next(iter(outputs.values()))
+                return key
+    return next(iter(available)) if or_only and len(available) == 1 else None
+
+
+def outputs_named(available: Sequence[str], *names: str) -> Sequence[str]:
+    """The model's names for all of `names`. If it lacks one, all, for an error to list."""
+    found = [key for name in names if (key := output_name(available, name))]
+    return found if len(found) == len(names) else available
+
+
+def find_output(outputs: Mapping[str, Any], *names: str, or_only: bool = False) -> Any:
+    """The output that `output_name` chooses."""
+    if (key := output_name(outputs, *names, or_only=or_only)) is not None:
+        return outputs[key]
     raise InputError(
         f"expected an output named {' or '.join(map(repr, names))}, but the model gives "
-        f"{', '.join(outputs)}; name the right one with "
-        f"FastNNClient(..., output_names={{{names[0]!r}: ...}})"
+        f"{', '.join(outputs)}; name the right one with FastNNClient(..., "
+        f"output_names={{{names[0]!r}: ...}}) or --output-name {names[0]}=NAME"
     )
+
+
+def as_floats(output: Any) -> torch.Tensor:
+    """The output as float32 on the CPU."""
+    if not isinstance(output, torch.Tensor):
+        raise InputError(f"expected numbers from the model, but it gives {output.dtype} values")
+    return output.detach().to("cpu", torch.float32)
 
 
 def require_numbers(output: torch.Tensor) -> torch.Tensor:
     """The output as float32 on the CPU. NaN is refused, as it would decode to some answer."""
-    output = output.detach().to("cpu", torch.float32)
-    if np.isnan(output.numpy()).any():
-        raise InputError("the model gave NaN for it")
+    output = as_floats(output)
+    refuse_nan(output.numpy())
     return output
+
+
+def refuse_nan(values: Array) -> None:
+    if np.isnan(values).any():
+        raise InputError("the model gave NaN for it")
 
 
 def has_token_axis(name: str, output: Any, width: int) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
-from fastnn_client.processors._shared.images import open_image
+from fastnn_client.processors._shared.image_decoding import open_image
 
 Box = tuple[float, float, float, float]
 

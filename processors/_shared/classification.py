@@ -1,48 +1,95 @@
 """What text and image classification share: the result, its targets and its scores."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from dataclasses import InitVar, dataclass
+from math import exp
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 import torch
 
 from fastnn_client._values.errors import InputError
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.classification import ClassificationScores
-from fastnn_client.processors._shared.base import Processor, Verdict
-from fastnn_client.processors._shared.batches import Row, find_output, require_numbers
+from fastnn_client.processors._shared.base import Described, Processor, Verdict
+from fastnn_client.processors._shared.batches import Row, find_output, output_name, require_numbers
 from fastnn_client.processors._shared.example_errors import require
 from fastnn_client.processors._shared.labels import Labels
 
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
 _LISTED_SCORES = 5
+_PROBABILITIES = ("probabilities", "probs")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Classification:
     """A classifier's answer.
 
     Attributes:
         label: The name of the likeliest label.
         score: Its probability. For regression and reranking, the model's raw output.
-        labels: Every label that applies: just `label`, unless the model is multi-label.
-        scores: The score of each label, by id.
+        labels: Every label that applies: just `label`, unless the model is multi-label. They do
+            not line up with `scores`: use `scores_by_name`.
+        scores: The score of each of the model's labels, by id.
     """
 
     label: str
     score: float
     labels: tuple[str, ...]
     scores: tuple[float, ...]
+    _names: InitVar[Sequence[str]] = ()  # no field, so a saved result does not repeat them
+
+    def __init__(
+        self,
+        label: str,
+        score: float,
+        labels: tuple[str, ...],
+        scores: tuple[float, ...],
+        _names: Sequence[str] = (),
+    ) -> None:
+        # A frozen dataclass's own __init__ takes twice as long.
+        vars(self).update(label=label, score=score, labels=labels, scores=scores, _names=_names)
+
+    @property
+    def scores_by_name(self) -> dict[str, float]:
+        """The score of each of the model's labels by its name, the highest first."""
+        if not (names := vars(self).get("_names")):
+            raise InputError("only a result that a processor made knows the names of the labels")
+        return by_name(names, self.scores)
 
 
-def judge_logits(logits: torch.Tensor, targets: torch.Tensor, text: str = "") -> list[Verdict]:
+def by_name(
+    names: Sequence[str], scores: Sequence[float], most: int | None = None
+) -> dict[str, float]:
+    """The highest scores by name. Of two labels with one name, the higher counts."""
+    ranked: dict[str, float] = {}
+    for label_id in sorted(range(len(scores)), key=scores.__getitem__, reverse=True)[:most]:
+        ranked.setdefault(names[label_id], scores[label_id])
+    return ranked
+
+
+def judge_logits(logits: torch.Tensor, targets: torch.Tensor) -> list[Verdict]:
     """A verdict for each row of class scores, where the labels are known by their ids alone."""
-    verdicts = []
-    for scores, target in zip(logits.float().softmax(-1).tolist(), targets.tolist(), strict=True):
-        pair = str(int(target)), str(scores.index(max(scores)))
-        counts = 0 <= target < len(scores)
-        error = 1 - scores[target] if counts and pair[0] != pair[1] else 0.0
-        verdicts.append(Verdict(text, *pair, error, [pair] if counts else []))
-    return verdicts
+    rows = zip(logits.float().tolist(), targets.long().tolist(), strict=True)
+    return [judge_row(own, target) for own, target in rows]
+
+
+def judge_row(
+    logits: list[float], target: int, text: str = "", names: Sequence[str] = ()
+) -> Verdict:
+    """A verdict for one example's class scores."""
+    top = max(logits)
+    best, counts = logits.index(top), 0 <= target < len(logits)
+    named = counts and len(names) == len(logits)
+    pair = (names[target], names[best]) if named else (str(target), str(best))
+    error = 0.0
+    if counts and best != target:
+        error = 1 - exp(logits[target] - top) / sum(exp(logit - top) for logit in logits)
+    return Verdict(text, *pair, error, [pair] if counts else [])
 
 
 class Classifier(Processor[Classification]):
@@ -51,29 +98,38 @@ class Classifier(Processor[Classification]):
     single_row = True
     labels: Labels
 
-    def decode(self, outputs: Sequence[Mapping[str, Any]], rows: Sequence[Row]) -> Classification:
-        scores = self._logits(outputs[0]).softmax(-1)
-        best = int(scores.argmax())
-        label = self.labels.names[best]
-        return Classification(label, float(scores[best]), (label,), tuple(scores.tolist()))
+    def for_model(self, client: Described) -> Self:
+        fitted = super().for_model(client)
+        fitted.labels = self.labels.for_model(client)
+        return fitted
+
+    def outputs_read(self, available: Sequence[str]) -> Sequence[str]:
+        name = output_name(available, "logits", *_PROBABILITIES)
+        return [name] if name else available
+
+    def decode_batch(self, outputs: Mapping[str, Any], rows: Sequence[Row]) -> list[Classification]:
+        scores, names = self._scores(outputs), self.labels.names
+        best = scores.numpy().argmax(1).tolist()
+        return [
+            Classification(names[i], own[i], (names[i],), tuple(own), names)
+            for i, own in zip(best, scores.tolist(), strict=True)
+        ]
 
     def prediction_fields(self, example: Any, result: Classification) -> dict[str, Any]:
-        scores = dict(self._ranked(result)[:_LISTED_SCORES])
+        scores = by_name(self.labels.names, result.scores, _LISTED_SCORES)
         return {"label": result.label, "score": result.score, "scores": scores}
-
-    def _ranked(self, result: Classification) -> list[tuple[str, float]]:
-        return sorted(zip(self.labels.names, result.scores, strict=True), key=lambda pair: -pair[1])
 
     def target(self, example: Any) -> Any:
         return self.labels.find(require(example, "label"))
 
     def default_metrics(self) -> dict[str, Metric]:
-        return {"classification": ClassificationScores()}
+        return {"classification": ClassificationScores(self.labels.names)}
 
     def metric_inputs(
         self, results: Sequence[Classification], targets: Sequence[Any]
     ) -> tuple[Any, Any]:
-        return torch.tensor([result.scores for result in results]), torch.tensor(targets)
+        scores = np.array([result.scores for result in results], np.float32)
+        return torch.from_numpy(scores), torch.tensor(targets)
 
     def judge(self, example: Any, result: Classification, target: Any) -> Verdict | None:
         expected = self.labels.names[target]
@@ -90,13 +146,18 @@ class Classifier(Processor[Classification]):
         """The example as text, for the list of worst errors."""
         raise NotImplementedError
 
-    def _logits(self, outputs: Mapping[str, Any]) -> torch.Tensor:
-        logits: torch.Tensor = find_output(outputs, "logits", or_only=True)
-        logits = torch.atleast_1d(logits)
-        if logits.ndim > 1:
+    def _scores(self, outputs: Mapping[str, Any]) -> torch.Tensor:
+        """The score of each label for each row."""
+        output = find_output(outputs, "logits", *_PROBABILITIES, or_only=True)
+        if output.ndim > 2:
             raise InputError(
                 f"{self.task} needs one logit for each label, but the model gives shape "
-                f"{list(logits.shape)} for each example: is the model for another task?"
+                f"{list(output.shape[1:])} for each example: is the model for another task?"
             )
-        self.labels.check_count(len(logits))
-        return require_numbers(logits)
+        output = require_numbers(output).reshape(len(output), -1)
+        self.labels.check_count(output.shape[1])
+        ready = output_name(outputs, *_PROBABILITIES) and not output_name(outputs, "logits")
+        return output if ready else self._activate(output)
+
+    def _activate(self, logits: torch.Tensor) -> torch.Tensor:
+        return logits.softmax(-1)

@@ -16,8 +16,9 @@ class UnknownLabel(InputError):
 def name_example(example: Any, index: int) -> str:
     """Where the example came from, or else its position and id."""
     if isinstance(example, Mapping):
-        if example.get("source"):
-            return str(example["source"])
+        # A file's row keeps a "source" column of its own, and its place is then "row_source".
+        if source := example.get("row_source") or example.get("source"):
+            return str(source)
         if "id" in example:
             return f"example {index} (id {example['id']})"
     return f"example {index}"
@@ -30,27 +31,35 @@ def blame(example: Any, index: int) -> Iterator[None]:
         yield
     except InputError as error:
         name = name_example(example, index)
-        if str(error).startswith(name):
+        if hasattr(error, "source") or str(error).startswith(name):
             raise
         raise type(error)(f"{name}: {error}") from error
 
 
+def at_source(error: InputError, source: str) -> InputError:
+    """The error at a place more exact than its example's. `blame` leaves it as it is."""
+    placed = type(error)(f"{source}: {error}")
+    vars(placed)["source"] = source
+    return placed
+
+
 def require(example: Mapping[str, Any], key: str) -> Any:
     """The example's value for `key`, or an error that lists the keys it has."""
-    if example.get(key) is None:
+    if (found := example.get(key)) is None:
         present = ", ".join(str(name) for name, value in example.items() if value is not None)
         raise InputError(f"it has no {key!r}; it has: {present or 'nothing'}")
-    return example[key]
+    return found
 
 
 def require_text(example: Mapping[str, Any], key: str) -> str:
     """As `require`, for a value that must be a string."""
-    text = require(example, key)
+    text = example.get(key)
     if not isinstance(text, str):
+        require(example, key)
         raise InputError(f"{key!r} must be a string, not {type(text).__name__} {text!r:.60}")
     return text
 
 
 def echo_inputs(example: Any, *keys: str) -> dict[str, Any]:
     """The inputs that a prediction's line repeats: texts and paths, but no pixels or samples."""
-    return {key: example[key] for key in keys if isinstance(example.get(key), str | list)}
+    return {key: example[key] for key in keys if isinstance(example.get(key), (str, list))}

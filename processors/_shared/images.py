@@ -1,34 +1,40 @@
-"""Finding and opening images, and what the two vision processors share."""
+"""What the two vision processors share."""
 
 from __future__ import annotations
 
-import io
 import logging
 import os
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
+from torch.utils.data import get_worker_info
 
-from fastnn_client._values import limits
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.image_suffixes import IMAGE_SUFFIXES
-from fastnn_client.processors._shared.base import Processor, ResultT
-from fastnn_client.processors._shared.cells import exact_text
+from fastnn_client._values.spec import ModelSpec, TensorSpec
+from fastnn_client.processors._shared.base import Described, Processor, ResultT
+from fastnn_client.processors._shared.batches import Row
 from fastnn_client.processors._shared.checkpoints import read_settings
-from fastnn_client.processors._shared.file_columns import CellReader
-from fastnn_client.processors._shared.labels import Labels
+from fastnn_client.processors._shared.dataset_rows import is_instance
+from fastnn_client.processors._shared.example_errors import require
+from fastnn_client.processors._shared.folders import find_files
+from fastnn_client.processors._shared.image_decoding import (
+    image_bytes,
+    open_image,
+    without_warnings,
+)
+from fastnn_client.processors._shared.labels import CheckpointLabels, Labels
+from fastnn_client.processors._shared.served_checkpoint import check_image_processor
+from fastnn_client.processors._shared.stages import overrides
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-# Scaling the short side of a thinner strip up to a model's size would take gigabytes.
-IMAGE_ASPECT_RATIO = 500
-
-_NOTE_SUFFIXES = {"", ".csv", ".db", ".ini", ".json", ".jsonl", ".md", ".txt", ".xml"}
+_MOST_THREADS = 16
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +44,7 @@ class ImageProcessor(Processor[ResultT]):
 
     bare_key = "image"
     single_row = True
+    _file_input: tuple[str, str] | None = None  # its name and datatype, if the model decodes
 
     def __init__(self, image_processor: Any, *, labels: Sequence[str] | Mapping[int, str]) -> None:
         self.image_processor = image_processor
@@ -60,7 +67,7 @@ class ImageProcessor(Processor[ResultT]):
         name = os.fspath(checkpoint)
         # Read as JSON, since building DETR's config needs timm. Two labels is the default.
         config = read_settings(name, "config.json") or {}
-        labels = config.get("id2label") or ["LABEL_0", "LABEL_1"]
+        labels = CheckpointLabels(config.get("id2label") or {0: "LABEL_0", 1: "LABEL_1"})
         try:
             image_processor = AutoImageProcessor.from_pretrained(
                 name, backend="pil", trust_remote_code=trust_remote_code
@@ -69,6 +76,37 @@ class ImageProcessor(Processor[ResultT]):
             reason = " ".join(str(error).split())
             raise InputError(f"cannot load an image processor from {name!r}: {reason}") from error
         return cls(image_processor, **{"labels": labels, **options})
+
+    def for_model(self, client: Described) -> Self:
+        fitted = super().for_model(client)
+        check_image_processor(client, self.image_processor)
+        fitted.labels = self.labels.for_model(client)
+        fitted._file_input = None
+        if declared := _file_input(client.spec):
+            ours = {theirs: name for name, theirs in client.input_names.items()}
+            fitted._file_input = ours.get(declared.name, declared.name), declared.datatype
+            if declared.datatype == "UINT8" or declared.shape[:1] == (1,):
+                fitted.max_batch_rows = 1  # files differ in length
+        return fitted
+
+    def encode_batch(self, examples: Sequence[Mapping[str, Any]]) -> list[Row]:
+        threads = 1 if get_worker_info() else min(len(examples), os.cpu_count() or 1, _MOST_THREADS)
+        if threads < 2:
+            return list(map(self._encode_image, examples))
+        # Pillow and numpy release the GIL. The pool ends with the call, so a fork inherits none.
+        # Warning filters are global: this outer block puts them back after the threads' own.
+        with without_warnings(), ThreadPoolExecutor(threads, "fastnn-image") as pool:
+            return list(pool.map(self._encode_image, examples))
+
+    def _encode_image(self, example: Mapping[str, Any]) -> Row:
+        source = require(example, "image")
+        return Row(self._as_file(source) if self._file_input else self._prepare(open_image(source)))
+
+    def _as_file(self, source: Any) -> dict[str, Any]:
+        """The input of a model that decodes the file by itself."""
+        assert self._file_input
+        (name, datatype), content = self._file_input, image_bytes(source)
+        return {name: content if datatype == "BYTES" else np.frombuffer(content, np.uint8)}
 
     def _prepare(self, image: Image.Image) -> dict[str, Any]:
         """The model's inputs for one image, without a batch axis."""
@@ -93,6 +131,10 @@ class ImageProcessor(Processor[ResultT]):
             if not (found := list(find_images(Path(examples)))):
                 raise InputError(f"{examples} holds no images")
             return found
+        if is_instance(examples, "datasets", "Dataset") and not overrides(
+            self, "encode", "encode_batch"
+        ):
+            return _undecoded(examples)
         return super().as_examples(examples)
 
     def as_example(self, example: Any) -> Any:
@@ -101,115 +143,30 @@ class ImageProcessor(Processor[ResultT]):
         return super().as_example(example)
 
 
+def _file_input(spec: ModelSpec) -> TensorSpec | None:
+    """A model's one input, if it is for a file: as a string, or as bytes of any number."""
+    inputs = [one for one in spec.inputs if not one.optional] or spec.inputs
+    if len(inputs) != 1:
+        return None
+    (only,) = inputs
+    as_numbers = only.datatype == "UINT8" and len(only.shape) <= 2 and only.shape[-1:] == (-1,)
+    return only if only.datatype == "BYTES" or as_numbers else None
+
+
+def _undecoded(dataset: Any) -> Any:
+    """The dataset with its images left as files, as it would decode them one after another."""
+    feature = dataset.features.get("image")
+    plain = is_instance(feature, "datasets", "Image") and feature.decode and not feature.mode
+    if not plain or dataset.format["type"] or not len(dataset):
+        return dataset
+    undecoded = dataset.cast_column("image", type(feature)(decode=False))
+    first = undecoded[0].get("image") or {}
+    return undecoded if first.get("bytes") or Path(first.get("path") or "").is_file() else dataset
+
+
 def find_images(
     root: Path, note: Callable[[str], None] = logger.warning
 ) -> Iterator[dict[str, Any]]:
     """The images under `root` by name, each labelled by the folder in `root` that holds it."""
-    others: list[Path] = []
-    for path in _walk(root, (), others) if root.is_dir() else [root]:
-        folders = path.relative_to(root).parts[:-1]
-        yield {
-            "source": str(path),
-            "image": str(path),
-            **({"label": folders[0]} if folders else {}),
-        }
-    if others:
-        note(f"passed over {len(others)} file(s) of no known image type, such as {others[0]}")
-
-
-def _walk(folder: Path, above: tuple[Path, ...], others: list[Path]) -> Iterator[Path]:
-    if (real := folder.resolve()) in above:
-        return  # a link back to a folder that is being read
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or path.name == "__MACOSX":
-            continue
-        if path.is_dir():
-            yield from _walk(path, (*above, real), others)
-        elif path.suffix.lower() in IMAGE_SUFFIXES:
-            yield path
-        elif path.suffix.lower() not in _NOTE_SUFFIXES:
-            others.append(path)
-
-
-def open_image(source: Any) -> Image.Image:
-    """A new, upright RGB image from a path, a file's bytes, a PIL image or a uint8 array."""
-    if isinstance(source, Mapping):  # how Hugging Face stores one
-        source = source.get("bytes") or source.get("path")
-    is_path = isinstance(source, str | os.PathLike)
-    name = os.fsdecode(source) if is_path else "the image"
-    try:
-        with warnings.catch_warnings():
-            # Pillow warns of damaged metadata, and of sizes that are within our own limit.
-            warnings.simplefilter("ignore")
-            if is_path or isinstance(source, bytes | bytearray | memoryview):
-                return _decode(Path(source) if is_path else source, name)
-            return _upright_rgb(_in_memory(source), name)
-    except InputError:
-        raise
-    except FileNotFoundError:
-        raise InputError(f"there is no image {name}") from None
-    except UnidentifiedImageError:
-        raise InputError(f"{name} is in no known image format") from None
-    except Image.DecompressionBombError:
-        raise InputError(f"{name} is past the limit of {limits.IMAGE_PIXELS:,} pixels") from None
-    except Exception as error:  # each of Pillow's decoders raises its own
-        raise InputError(f"{name} cannot be read: {error}") from error
-
-
-def _decode(source: Path | bytes | bytearray | memoryview, name: str) -> Image.Image:
-    size = source.stat().st_size if isinstance(source, Path) else len(source)
-    if size > limits.IMAGE_BYTES:
-        raise InputError(f"{name} has {size:,} bytes, past the limit of {limits.IMAGE_BYTES:,}")
-    # Only the formats of IMAGE_SUFFIXES: for PostScript, Pillow would run another program.
-    known = Image.registered_extensions()
-    formats = sorted({known[suffix] for suffix in IMAGE_SUFFIXES if suffix in known})
-    file = source if isinstance(source, Path) else io.BytesIO(source)
-    with Image.open(file, formats=formats) as image:
-        return _upright_rgb(image, name)
-
-
-def _in_memory(source: Any) -> Image.Image:
-    if isinstance(source, Image.Image):
-        return source
-    if isinstance(source, np.ndarray) and source.dtype == np.uint8:
-        return Image.fromarray(source)
-    raise InputError(
-        "an image is a path, a file's bytes, a PIL image or a uint8 array of height x width x "
-        f"channels, not {type(source).__name__}"
-    )
-
-
-def _upright_rgb(image: Image.Image, name: str) -> Image.Image:
-    size = f"{name} has {image.width:,} x {image.height:,} pixels"
-    if image.width * image.height > limits.IMAGE_PIXELS:
-        raise InputError(f"{size}, past the limit of {limits.IMAGE_PIXELS:,}")
-    if not 0 < max(image.size) <= IMAGE_ASPECT_RATIO * min(image.size):
-        raise InputError(f"{size}; one side may be at most {IMAGE_ASPECT_RATIO} times the other")
-    image = ImageOps.exif_transpose(image) or image
-    if image.mode.startswith(("I", "F")):
-        image = _eight_bit(image)
-    if image.has_transparency_data:
-        # The colour under a clear pixel is arbitrary, and often the black of the drawing itself.
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Scale deep grey, which Pillow would clip to white."""
-    values = np.asarray(image)
-    top = values.max()
-    white = 65535 if image.mode.startswith("I;16") or top > 255 else 255
-    white = 1 if image.mode == "F" and top <= 1 else white
-    if not 0 <= values.min() <= top <= white:
-        raise ValueError(f"its values run from {values.min()} to {top}; scale them to 8 bits")
-    return Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
-
-
-def read_image_cell(cell: Any, reader: CellReader) -> str | bytes:
-    """The path or the bytes of the image in a file's row."""
-    if isinstance(cell, dict):  # how Hugging Face stores one
-        cell = cell.get("bytes") or cell.get("path")
-    if isinstance(cell, bytes):
-        return cell
-    return reader.find_file(exact_text(cell, "image's path").strip(), "image")
+    for path, folder in find_files(root, IMAGE_SUFFIXES, note):
+        yield {"source": str(path), "image": str(path), **({"label": folder} if folder else {})}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from fastnn_client.processors._shared.batches import Batch, Row, pack
+from fastnn_client.processors._shared.dataset_rows import dataset_row, dataset_rows, is_instance
 from fastnn_client.processors._shared.stages import encode_example, encode_examples
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _BATCHES_SORTED_TOGETHER = 128
+_ENCODED_TOGETHER = 256
 
 
 def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
@@ -36,6 +38,8 @@ def is_indexable(examples: Any) -> bool:
 
 def iterate(examples: Any) -> Iterator[Any]:
     """Go through the examples. A map-style dataset ends at its length, not at an IndexError."""
+    if is_instance(examples, "datasets", "Dataset", "IterableDataset"):
+        return dataset_rows(examples)
     if is_indexable(examples) and not isinstance(examples, Iterable):
         return (examples[index] for index in range(len(examples)))
     iterator: Iterator[Any] = iter(examples)
@@ -50,6 +54,11 @@ def count(examples: Any) -> int | None:
         return None
 
 
+def for_scoring(processor: "Processor[Any]", examples: Any) -> "Processor[Any]":
+    """The processor as `evaluate` uses it on these examples."""
+    return processor._for_scoring(examples)
+
+
 class RowStream(IterableDataset[Row]):
     """The rows of examples that can only be iterated."""
 
@@ -57,7 +66,7 @@ class RowStream(IterableDataset[Row]):
         self.processor, self.examples = processor, examples
 
     def __iter__(self) -> Iterator[Row]:
-        numbered: Iterable[tuple[int, Any]] = enumerate(self.examples)
+        numbered: Iterable[tuple[int, Any]] = enumerate(iterate(self.examples))
         worker = get_worker_info()
         # By torch's convention an IterableDataset shares itself out between workers.
         if worker and not isinstance(self.examples, IterableDataset):
@@ -73,8 +82,10 @@ class RowDataset(Dataset[Row]):
         self.processor, self.examples = processor, examples
         self._rows: list[Row] | None = None
         if not processor.single_row:
-            numbered = enumerate(iterate(examples))
-            self._rows = [row for i, one in numbered for row in encode_example(processor, one, i)]
+            encoded = map(
+                _Encoder(processor, None).__getitem__, _Chunks(examples, _ENCODED_TOGETHER)
+            )
+            self._rows = [row for chunk in encoded for rows in chunk for row in rows]
 
     def __len__(self) -> int:
         return len(self.examples if self._rows is None else self._rows)
@@ -83,7 +94,9 @@ class RowDataset(Dataset[Row]):
         if self._rows is not None:
             return self._rows[index]
         index = range(len(self))[index]
-        return encode_example(self.processor, self.examples[index], index)[0]
+        named = is_instance(self.examples, "datasets", "Dataset")
+        example = dataset_row(self.examples, index) if named else self.examples[index]
+        return encode_example(self.processor, example, index)[0]
 
 
 class _Chunks:

@@ -95,7 +95,7 @@ def test_every_tagging_scheme_gives_the_same_score(tags):
     ("more", "message"),
     [
         ({"tags": ["O", "B-CITY"]}, r"'paris' \(word 2\): unknown label 'B-CITY'"),
-        ({"tags": ["O", 9], "tag_sources": ["a:4", "a:5"]}, r"'paris' \(at a:5\): unknown label 9"),
+        ({"tags": ["O", 9], "tag_sources": ["a:4", "a:5"]}, "^a:5: 'paris': unknown label 9"),
         ({"tags": ["O"]}, "each of its 2 words"),
         ({}, "no 'tags'"),
     ],

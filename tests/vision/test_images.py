@@ -9,7 +9,7 @@ from PIL import Image
 
 from fastnn_client import InputError
 from fastnn_client._values import limits
-from fastnn_client.processors._shared.images import open_image
+from fastnn_client.processors._shared.image_decoding import open_image
 
 PIXELS = np.array(
     [[(255, 0, 0), (0, 255, 0), (0, 0, 255)], [(0,) * 3, (128,) * 3, (255,) * 3]], "u1"
