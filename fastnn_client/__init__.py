@@ -33,6 +33,7 @@ _HOMES = {
     "TensorSpec": "_values.spec",
     "evaluate": "_evaluation.scoring",
     "export_model": "_export.exporter",
+    "iter_predictions": "_evaluation.prediction",
     "predict": "_evaluation.prediction",
     "read_examples": "_files.reading",
     "write_wav": "_generation.speech",
@@ -41,7 +42,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from fastnn_client._clients.asynchronous import AsyncFastNNClient
     from fastnn_client._clients.blocking import FastNNClient
-    from fastnn_client._evaluation.prediction import predict
+    from fastnn_client._evaluation.prediction import iter_predictions, predict
     from fastnn_client._evaluation.scoring import evaluate
     from fastnn_client._export.exporter import export_model
     from fastnn_client._files.reading import read_examples
@@ -87,6 +88,7 @@ __all__ = [
     "Unavailable",
     "evaluate",
     "export_model",
+    "iter_predictions",
     "predict",
     "read_examples",
     "write_wav",

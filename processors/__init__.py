@@ -11,13 +11,17 @@ if TYPE_CHECKING:
     from fastnn_client.processors._shared.classification import Classification
     from fastnn_client.processors.embedding import Embedding, EmbeddingProcessor
     from fastnn_client.processors.image_classification import ImageClassificationProcessor
+    from fastnn_client.processors.language_modeling import LanguageModelingProcessor, Likelihood
     from fastnn_client.processors.object_detection import (
         Detection,
         Detections,
         ObjectDetectionProcessor,
     )
     from fastnn_client.processors.question_answering import Answer, QuestionAnsweringProcessor, Span
+    from fastnn_client.processors.speech_recognition import SpeechRecognitionProcessor, Transcript
     from fastnn_client.processors.text_classification import TextClassificationProcessor
+    from fastnn_client.processors.text_generation import TextGenerationProcessor
+    from fastnn_client.processors.text_to_speech import TextToSpeechProcessor
     from fastnn_client.processors.token_classification import (
         Entity,
         Tagging,
@@ -35,15 +39,21 @@ __all__ = [
     "EmbeddingProcessor",
     "Entity",
     "ImageClassificationProcessor",
+    "LanguageModelingProcessor",
+    "Likelihood",
     "ObjectDetectionProcessor",
     "Processor",
     "QuestionAnsweringProcessor",
     "Row",
     "Span",
+    "SpeechRecognitionProcessor",
     "Tagging",
     "TextClassificationProcessor",
+    "TextGenerationProcessor",
+    "TextToSpeechProcessor",
     "TokenClassificationProcessor",
     "TokenizedProcessor",
+    "Transcript",
     "Verdict",
     "load_processor",
 ]
@@ -59,6 +69,10 @@ _MODULES = {
     "question_answering": ("Answer", "QuestionAnsweringProcessor", "Span"),
     "text_classification": ("TextClassificationProcessor",),
     "token_classification": ("Entity", "Tagging", "TokenClassificationProcessor"),
+    "text_generation": ("TextGenerationProcessor",),
+    "text_to_speech": ("TextToSpeechProcessor",),
+    "language_modeling": ("LanguageModelingProcessor", "Likelihood"),
+    "speech_recognition": ("SpeechRecognitionProcessor", "Transcript"),
     "tokenized": ("TokenizedProcessor",),
 }
 

@@ -20,6 +20,10 @@ TASKS = {
     "embedding": "embedding:EmbeddingProcessor",
     "image-classification": "image_classification:ImageClassificationProcessor",
     "object-detection": "object_detection:ObjectDetectionProcessor",
+    "text-generation": "text_generation:TextGenerationProcessor",
+    "language-modeling": "language_modeling:LanguageModelingProcessor",
+    "speech-recognition": "speech_recognition:SpeechRecognitionProcessor",
+    "text-to-speech": "text_to_speech:TextToSpeechProcessor",
 }
 
 

@@ -1,10 +1,13 @@
 """The command table, and the one place where a failure becomes a line and an exit code."""
 
 import io
+import re
 import sys
-from typing import Annotated
+from copy import copy
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from fastnn_client import __version__
 from fastnn_client._cli import eval, export, generate, inspect, predict, serve, speak
@@ -33,8 +36,33 @@ def _root(
     """Evaluate, stream from, export and serve models behind Triton."""
 
 
+_NAMES = ("model", "model_version", "against")  # even where they are written in digits
+_NUMBER = re.compile(r"[\d.,]+")
+
+
+class _Command(TyperCommand):
+    """Refuses two names for a flag that takes one. Of two numbers the last wins, as is usual."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        probe = copy(self)
+        probe.params = [copy(parameter) for parameter in self.params]
+        single = [p for p in probe.params if not (p.multiple or getattr(p, "is_flag", True))]
+        for parameter in single:
+            parameter.multiple = True
+        given, _, _ = probe.make_parser(ctx).parse_args(list(args))
+        for parameter in single:
+            values = dict.fromkeys(given.get(parameter.name or "") or ())
+            if len(values) > 1 and (
+                parameter.name in _NAMES or not all(map(_NUMBER.fullmatch, values))
+            ):
+                hint = "; to compare two models, use --against" * (parameter.name == "model")
+                flag = parameter.opts[0]
+                ctx.fail(f"{flag} takes one value, but was given {' and '.join(values)}{hint}")
+        return super().parse_args(ctx, args)
+
+
 for _module in (eval, predict, generate, speak, export, serve, inspect):
-    app.command(_module.__name__.rpartition(".")[2])(_module.command)
+    app.command(_module.__name__.rpartition(".")[2], cls=_Command)(_module.command)
 
 
 def main() -> None:

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
+from fastnn_client._cli.data_flags import name_value_pairs
 from fastnn_client._values.errors import InputError
 
 if TYPE_CHECKING:
     from fastnn_client._clients.blocking import FastNNClient
+    from fastnn_client._serving.resolve import LocalModel
 
 
 @dataclass(frozen=True)
@@ -24,11 +26,20 @@ class Connection:
             "--url",
             "-u",
             metavar="URL",
+            envvar="FASTNN_URL",
             help="A running server; repeat for replicas. Left out, a local Triton is started.",
         ),
     ] = None
     model_version: Annotated[
         str | None, Option(metavar="N", help="The model's version. Left out, the server's choice.")
+    ] = None
+    input_name: Annotated[
+        list[str] | None,
+        Option(metavar="OURS=THEIRS", help="The model's name for an input; repeatable."),
+    ] = None
+    output_name: Annotated[
+        list[str] | None,
+        Option(metavar="OURS=THEIRS", help="The model's name for an output; repeatable."),
     ] = None
     header: Annotated[
         list[str] | None,
@@ -60,11 +71,12 @@ class Connection:
                 raise InputError(f"--{name}-file: there is no file {path}")
         if self.timeout is not None and not self.timeout > 0:
             raise InputError("--timeout must be more than 0 seconds")
+        self._names()
 
     @contextmanager
     def open(
         self,
-        model: str,
+        model: "str | LocalModel",
         *,
         protocol: Literal["http", "grpc"] = "http",
         task: str | None = None,
@@ -81,19 +93,20 @@ class Connection:
                     serve_model(
                         model,
                         task=task,
+                        version=self.model_version,
                         trust_remote_code=trust_remote_code,
                         allow_image_urls=allow_image_urls,
                     )
                 )
                 urls = [server.grpc_url if protocol == "grpc" else server.http_url]
-            yield stack.enter_context(self.client(model, urls))
+            yield stack.enter_context(self.client(str(model), urls))
 
     def client(self, model: str, urls: list[str]) -> "FastNNClient":
         """Build a client that follows the flags."""
         from fastnn_client._clients.blocking import FastNNClient
         from fastnn_client._values.endpoint import TLS
 
-        options: dict[str, Any] = {}
+        options: dict[str, Any] = self._names()
         if self.model_version:
             options["model_version"] = self.model_version
         if self.header:
@@ -103,6 +116,22 @@ class Connection:
         if self.timeout is not None:
             options["timeout"] = self.timeout
         return FastNNClient(urls[0] if len(urls) == 1 else urls, model, **options)
+
+    def with_names_of(self, model: str) -> "Connection":
+        """A copy with only those renamings that apply to another model at `--url`."""
+        with replace(self, input_name=None, output_name=None).open(model) as client:
+            names = {tensor.name for tensor in (*client.spec.inputs, *client.spec.outputs)}
+        inputs, outputs = (
+            [f"{ours}={theirs}" for ours, theirs in pairs.items() if theirs in names]
+            for pairs in self._names().values()
+        )
+        return replace(self, input_name=inputs, output_name=outputs)
+
+    def _names(self) -> dict[str, Any]:
+        return {
+            "input_names": name_value_pairs(self.input_name, "--input-name", "input_ids=input__0"),
+            "output_names": name_value_pairs(self.output_name, "--output-name", "logits=output__0"),
+        }
 
     def _tls_files(self) -> dict[str, Any]:
         files = {"ca": self.ca_file, "cert": self.cert_file, "key": self.key_file}

@@ -2,52 +2,81 @@
 
 import os
 import sys
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Option, echo
 
 from fastnn_client._cli.connection import Connection
 from fastnn_client._cli.data_flags import DataFlags
-from fastnn_client._cli.model_flags import ModelFlags, open_job
+from fastnn_client._cli.job import open_job
+from fastnn_client._cli.model_flags import ModelFlags, PacingFlags
 from fastnn_client._cli.option_groups import with_option_groups
-from fastnn_client._cli.prediction_lines import LineWriter, prediction_line
 from fastnn_client._values.errors import InputError
+
+if TYPE_CHECKING:
+    from fastnn_client._predictions.writers import LinesWriter
 
 
 @with_option_groups
 def command(
     *,
     model_flags: ModelFlags,
+    pacing: PacingFlags,
     output: Annotated[
         Path | None,
-        Option("--output", "-o", metavar="FILE", help="Where the lines go. Default: stdout."),
+        Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="A .jsonl, .jsonl.gz, .parquet or .npy file. Default: JSON Lines on stdout.",
+        ),
     ] = None,
+    keep: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMN", help="Carry this column of the data through; repeatable."),
+    ] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on from what --output holds.")] = False,
     data_flags: DataFlags,
     connection: Connection,
 ) -> None:
-    """Write a model's prediction for each example, as JSON Lines."""
+    """Write a model's prediction for each example."""
     output = None if output == Path("-") else output
     if output:
         data_flags.check_destination(output, "--output")
+    elif resume:
+        raise InputError("--resume needs --output FILE, which is what a run goes on from")
     elif _stdout_is(data_flags.data):
         raise InputError(f"stdout goes to the input, {data_flags.data}; send it to another file")
 
     with open_job(model_flags, connection) as job:
-        examples = data_flags.read(job.task, labels=False)
+        from fastnn_client._evaluation.pipeline import Pipeline
+        from fastnn_client._evaluation.prediction import write_predictions
+        from fastnn_client._predictions.writers import open_writer
+
+        writer = open_writer(output, resume)
+        if writer.lines_path:
+            data_flags.check_destination(writer.lines_path, "--output")
+        examples = data_flags.read(job.task, labels=False, **({"keep": keep} if keep else {}))
         processor = job.processor()
-
-        from fastnn_client._evaluation.prediction import iter_predictions
-
+        pipeline = Pipeline(job.client(), processor, **vars(pacing))
         # On one terminal, the bar would be drawn over the lines.
         progress = output is not None or not sys.stdout.isatty()
-        pairs = iter_predictions(
-            job.client(), examples, processor, progress=progress, **model_flags.pacing()
-        )
-        with closing(pairs), closing(LineWriter(output)) as writer:
-            for example, result in pairs:
-                writer.write(prediction_line(example, result, processor))
+        with saying_how_to_resume(writer), writer.writing():
+            write_predictions(pipeline, examples, writer, keep=keep or (), progress=progress)
+
+
+@contextmanager
+def saying_how_to_resume(writer: "LinesWriter | None") -> Iterator[None]:
+    """After Ctrl-C or SIGTERM. An error says it in its own message."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if writer and writer.advice:
+            echo(f"Stopped. {writer.advice}", err=True)
+        raise
 
 
 def _stdout_is(path: Path) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,18 +11,19 @@ from torch.utils.data import Dataset
 
 from fastnn_client._clients.blocking import FastNNClient
 from fastnn_client._evaluation.pipeline import Pipeline
-from fastnn_client._evaluation.progress import progress_bar
+from fastnn_client._evaluation.progress import estimate, progress_bar
+from fastnn_client._evaluation.sharding import numbered
 from fastnn_client._reports.report import Comparison
 from fastnn_client._values.errors import InputError
 from fastnn_client.processors._shared.base import Processor
 from fastnn_client.processors._shared.batches import Batch, Row, has_token_axis
-from fastnn_client.processors._shared.loading import count, iterate
 
 
 class _SideBySide(Pipeline):
     """Runs each batch through the local module too. A result says whether the two agree."""
 
     module: torch.nn.Module
+    inputs: set[str]
     max_difference = 0.0
 
     def split(self, outputs: Mapping[str, Any], batch: Batch) -> Sequence[Any]:
@@ -33,15 +35,15 @@ class _SideBySide(Pipeline):
         served = {name: outputs[name] for name in local}
         return list(zip(super().split(served, batch), super().split(local, batch), strict=True))
 
-    def decode(self, outputs: Sequence[Any], rows: Sequence[Row]) -> bool:
-        served, local = zip(*outputs, strict=True)
-        results = super().decode(served, rows), super().decode(local, rows)
+    def join(self, parts: Sequence[Any], rows: Sequence[Row]) -> bool:
+        served, local = zip(*parts, strict=True)
+        results = super().join(served, rows), super().join(local, rows)
         return self.processor.same_prediction(*results)
 
     def _run_locally(self, batch: Batch, names: list[str]) -> dict[str, torch.Tensor]:
         """The module's outputs, under the names of the served model's."""
         device = next((p.device for p in self.module.parameters()), torch.device("cpu"))
-        taken = self.processor._shapes
+        taken = self.inputs
         inputs = {name: batch[name].to(device) for name in batch if name in taken}
         with torch.inference_mode():
             # A plain module calls its one argument what it likes.
@@ -89,16 +91,18 @@ def compare(
     """
     pipeline = _SideBySide(client, processor, concurrency=concurrency, batch_tokens=batch_tokens)
     pipeline.module = local_module
+    ours = {theirs: name for name, theirs in client.input_names.items()}
+    pipeline.inputs = {ours.get(tensor.name, tensor.name) for tensor in client.spec.inputs}
     examples = processor.as_examples(examples)
     training = [module for module in local_module.modules() if module.training]
     local_module.eval()
     seen = equal = 0
     try:
         with (
-            progress_bar("Comparing", count(examples), progress) as advance,
-            closing(pipeline.run(enumerate(iterate(examples)), advance)) as items,
+            progress_bar("Comparing", estimate(examples), progress) as advance,
+            closing(pipeline.run(numbered(examples), advance)) as blocks,
         ):
-            for item in items:
+            for item in chain.from_iterable(blocks):
                 seen, equal = seen + 1, equal + item.result
     finally:
         for module in training:

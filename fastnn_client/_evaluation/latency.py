@@ -17,14 +17,23 @@ class Latencies:
     def __init__(self) -> None:
         self._counts: Counter[int] = Counter()
         self._low, self._high = math.inf, 0.0
+        self._rows, self._seconds = 0, 0.0
 
-    def add(self, seconds: float) -> None:
+    @property
+    def mean_ms(self) -> float:
+        return 1000 * self._seconds / max(self._counts.total(), 1)
+
+    def add(self, seconds: float, rows: int = 1) -> None:
+        self._rows += rows
+        self._seconds += seconds
         milliseconds = max(seconds * 1000, _SHORTEST_MS)
         self._counts[round(math.log(milliseconds) / _STEP)] += 1
         self._low, self._high = min(self._low, milliseconds), max(self._high, milliseconds)
 
     def merge(self, other: "Latencies") -> None:
         self._counts += other._counts
+        self._rows += other._rows
+        self._seconds += other._seconds
         self._low, self._high = min(self._low, other._low), max(self._high, other._high)
 
     def summary(self) -> Latency | None:
@@ -45,6 +54,7 @@ class Latencies:
             counts[min(int((time - self._low) / width), shown - 1)] += self._counts[own]
         return Latency(
             requests=below[-1],
+            rows=self._rows,
             p50_ms=p50,
             p90_ms=p90,
             p99_ms=p99,

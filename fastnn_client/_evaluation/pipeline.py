@@ -1,49 +1,48 @@
-"""From examples to results, in the examples' order."""
+"""From examples to results, a batch at a time and in the examples' order."""
 
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from fastnn_client._clients.blocking import FastNNClient
-from fastnn_client._evaluation.batching import Budget, group
-from fastnn_client._evaluation.requests import Requests, require_blocking
+from fastnn_client._evaluation.batching import Batcher, Budget, Group, nbytes
+from fastnn_client._evaluation.dispatch import Answer, Job, prepare
+from fastnn_client._evaluation.sender import Sender, pin_version, require_blocking
 from fastnn_client._values.errors import InputError
 from fastnn_client.processors._shared.base import Processor
-from fastnn_client.processors._shared.batches import Batch, Row, split_outputs
-from fastnn_client.processors._shared.example_errors import LABEL_KEYS, blame, name_example
-from fastnn_client.processors._shared.stages import encode_example
+from fastnn_client.processors._shared.batches import Batch, Row
+from fastnn_client.processors._shared.example_errors import blame, name_example
+from fastnn_client.processors._shared.stages import (
+    Decoder,
+    encode_example,
+    encode_examples,
+    overrides,
+)
+
+Numbered = Iterable[tuple[int, Any]]
 
 _NAMED_EXAMPLES = 8
-_MOST_IN_FLIGHT = 32
+_ENCODED_TOGETHER = 512
+_STREAMS_AT_FIRST = 4
 
 
-def _usual_concurrency(client: FastNNClient) -> int:
-    """For each instance, one request that runs and one that waits.
-
-    Triton's dynamic batcher cannot join a third of another length, and spins while it holds one.
-    """
-    replicas = 1 if isinstance(client.url, str) else len(client.url)
-    return min(2 * client.spec.instances * replicas, _MOST_IN_FLIGHT)
-
-
-@dataclass
 class Item:
-    """An example on its way."""
+    """An example on its way. It is done once `rows` is empty."""
 
-    index: int
-    example: Any
-    rows: list[Row]
-    target: Any = None
-    truncated: bool = False
-    outputs: dict[int, Any] = field(default_factory=dict)  # by the id of the row
-    result: Any = None
-    done: bool = False
+    __slots__ = ("example", "index", "parts", "result", "rows", "target", "truncated")
+
+    def __init__(self, index: int, example: Any, rows: list[Row]) -> None:
+        self.index, self.example, self.rows = index, example, rows
+        self.truncated = rows[0].truncated or (len(rows) > 1 and any(r.truncated for r in rows))
+        self.parts: dict[int, Any] | None = None if len(rows) == 1 else {}  # by the id of the row
+        self.target: Any = None
+        self.result: Any = None
 
 
 class Pipeline:
-    """Encodes, sends and decodes in one thread, overlapped with the requests in flight."""
+    """Encodes, sends and decodes in one thread, overlapped with the calls in flight."""
 
     def __init__(
         self,
@@ -59,84 +58,204 @@ class Pipeline:
             raise InputError(
                 f"expected a processor after the examples, not {type(processor).__name__}"
             )
-        self.processor = processor.for_model(client)
-        in_flight = _usual_concurrency(client) if concurrency is None else concurrency
-        self.requests = Requests(client, in_flight, output)
-        self._budget = Budget.of(client.spec, self.processor, batch_tokens)
+        version = pin_version(client)  # first, so that the processor sees the one that will answer
+        self.processor = processor = processor.for_model(client)
+        self.budget = Budget.of(client.spec, processor, batch_tokens)
+        self._batches = processor.sent_as == "request"
         # A processor with its own process_output_batch decodes here as it does by hand. That
         # takes whole examples, which a batch is only sure to hold if each is one row.
-        overridden = type(processor).process_output_batch is not Processor.process_output_batch
-        self._decodes_batches = overridden and processor.single_row
-        self._open: OrderedDict[int, Item] = OrderedDict()
+        own = type(processor).process_output_batch is not Processor.process_output_batch
+        self._decodes_examples = own and processor.single_row and self._batches
+        self._decoder = Decoder(processor)
+        self.sender = Sender(
+            client,
+            version,
+            concurrency,
+            self._outputs(client) if output is None else [output],
+            least=1 if self._batches else _STREAMS_AT_FIRST,
+            sized=self._batches and not self.budget.fixed,
+        )
+        self._has_tokens = False
+        self._open: dict[int, Item] = {}
+        self._order: deque[Item] = deque()
 
     def run(
         self,
-        examples: Iterable[tuple[int, Any]],
+        examples: Numbered,
         advance: Callable[[int], None],
         *,
         labelled: bool = False,
-    ) -> Generator[Item, None, None]:
-        """Each numbered example with its result, in order.
+        drain: bool = True,
+    ) -> Generator[list[Item], None, None]:
+        """The numbered examples with their results, in order, as many at a time as are ready.
 
-        With `labelled`, targets are read too and a bad example ends the run at once. Without,
-        every example before a bad one still gets its result.
+        With `labelled`, targets are read too. With `drain`, a bad example raises after the
+        results of all those before it, and otherwise at once.
         """
-        held_back: list[Exception] = []
+        remaining = iter(examples)
+        faults: list[Exception] = []
 
-        def encoded() -> Iterator[list[Row]]:
+        def read(count: int) -> list[Row]:
+            chunk: list[tuple[int, Any]] = []
             try:
-                yield from (self._admit(index, example, labelled) for index, example in examples)
-            except Exception as error:
-                if labelled:
-                    raise
-                held_back.append(error)
+                chunk.extend(islice(() if faults else remaining, min(count, _ENCODED_TOGETHER)))
+            except Exception as error:  # the chunk keeps the examples before it
+                faults.append(error)
+            rows = self._admit(chunk, labelled, faults) if chunk else []
+            if faults and not drain:
+                self.sender.stop()
+            return rows
 
-        batches = map(self._collate, group(encoded(), self._budget))
-        with closing(self.requests.send(batches, self._describe)) as replies:
-            for outputs, (batch, rows) in replies:
-                advance(sum(map(self._receive, rows, self.split(outputs, batch))))
-                while self._open and next(iter(self._open.values())).done:
-                    yield self._open.popitem(last=False)[1]
-        if held_back:
-            raise held_back[0]
+        batcher = Batcher(read, self.budget, lambda: self.sender.pacer.scale)
+        jobs = map(self._job, batcher if self._batches else self._singly(read))
+        with closing(self.sender.send(jobs, self._describe, self._halve)) as answers:
+            for job, answer in answers:
+                if self._batches:
+                    batcher.reply_bytes = nbytes(answer.outputs) / len(job.rows)
+                advance(self._receive(job.rows, self._parts(job, answer)))
+                ready = []
+                while self._order and not self._order[0].rows:
+                    ready.append(self._order.popleft())
+                if ready:
+                    yield ready
+        if faults:
+            raise faults[0]
+
+    def settled_size(self) -> dict[str, Any]:
+        """The most rows and tokens in a request, as the pacing stands."""
+        if not self._batches:
+            return {}
+        scale, budget = self.sender.pacer.settled[0], self.budget
+        tokens = int(min(budget.tokens * scale, budget.most_tokens)) if self._has_tokens else None
+        return {"batch_rows": budget.rows_at(scale, int(self._has_tokens)), "batch_tokens": tokens}
 
     def split(self, outputs: Mapping[str, Any], batch: Batch) -> Sequence[Any]:
-        """What `decode` gets for each row of the batch."""
-        if self._decodes_batches:
+        """Each row's part of its example's result."""
+        if self._decodes_examples:
             return self.processor.process_output_batch(outputs, batch)
-        return split_outputs(outputs, len(batch.rows))
+        return self._decoder.parts(outputs, batch)
 
-    def decode(self, outputs: Sequence[Any], rows: Sequence[Row]) -> Any:
-        return outputs[0] if self._decodes_batches else self.processor.decode(outputs, rows)
+    def join(self, parts: Sequence[Any], rows: Sequence[Row]) -> Any:
+        """An example's result, from the parts of its rows."""
+        if self.processor.sent_as in ("generate", "speak"):
+            return self.processor.decode(parts, rows)
+        return parts[0] if self._decodes_examples else self._decoder.result(parts, rows)
 
-    def _admit(self, index: int, example: Any, labelled: bool) -> list[Row]:
-        rows = encode_example(self.processor, example, index)
-        item = Item(index, example, rows, truncated=any(row.truncated for row in rows))
-        if labelled:
-            with blame(example, index):
-                item.target = self.processor.target(self.processor.as_example(example))
-        self._open[index] = item
-        return rows
+    def _outputs(self, client: FastNNClient) -> Sequence[str] | None:
+        """The outputs that the processor reads, unless a subclass may read others."""
+        decoders = "decode", "decode_batch", "process_output_batch"
+        if any(overrides(self.processor, name, "outputs_read") for name in decoders):
+            return None
+        ours = {theirs: name for name, theirs in client.output_names.items()}
+        available = [ours.get(output.name, output.name) for output in client.spec.outputs]
+        wanted = list(self.processor.outputs_read(available))
+        return wanted if 0 < len(wanted) < len(available) else None
 
-    def _collate(self, rows: list[Row]) -> tuple[Mapping[str, Any], tuple[Batch, list[Row]]]:
-        # A model with a fixed number of rows gets the last one repeated.
-        batch = self.processor.collate(rows + rows[-1:] * (self._budget.exact_rows - len(rows)))
-        for key in LABEL_KEYS:
-            batch.pop(key, None)
-        return batch, (batch, rows)
+    def _admit(
+        self, chunk: list[tuple[int, Any]], labelled: bool, faults: list[Exception]
+    ) -> list[Row]:
+        """Encode examples, up to the first bad one, whose error goes to the front of `faults`."""
+        processor = self.processor
+        indices, examples = zip(*chunk, strict=True)
+        try:
+            items = list(
+                map(Item, indices, examples, encode_examples(processor, examples, indices))
+            )
+            for item in items if labelled else ():
+                item.target = processor.target(processor.as_example(item.example))
+        except Exception:
+            items = []
+            try:
+                for index, example in chunk:
+                    item = Item(index, example, encode_example(processor, example, index))
+                    item.target = read_target(processor, example, index) if labelled else None
+                    items.append(item)
+            except Exception as named:
+                error = named
+            else:
+                items = []  # no one example is at fault
+            faults.insert(0, error)
+        self._open.update(zip(indices, items, strict=False))
+        self._order += items
+        return [row for item in items for row in item.rows]
 
-    def _receive(self, row: Row, outputs: Any) -> bool:
-        """Take one row's outputs, and say whether its example is now done."""
-        item = self._open[row.index]
-        item.outputs[id(row)] = outputs
-        if len(item.outputs) == len(item.rows):
-            with blame(item.example, item.index):
-                item.result = self.decode([item.outputs[id(own)] for own in item.rows], item.rows)
-            item.rows, item.outputs, item.done = [], {}, True
-        return item.done
+    def _singly(self, read: Callable[[int], list[Row]]) -> Iterator[Group]:
+        """A stream for each row, or a sequence for each example."""
+        while rows := read(1):
+            if self.processor.sent_as == "sequence":
+                yield Group(rows)
+            else:
+                yield from (Group([row]) for row in rows)
 
-    def _describe(self, note: tuple[Batch, list[Row]]) -> str:
-        indices = sorted({row.index for row in note[1]})
+    def _job(self, group: Group) -> Job:
+        job = prepare(self.processor, group.rows, self.budget.exact_rows)
+        if not self._batches:
+            return job
+        self._has_tokens |= group.rows[0].length > 0
+        return job._replace(size=self.budget.size(group.rows), could_grow=group.could_grow)
+
+    def _halve(self, job: Job) -> list[Job]:
+        if not self._batches or self.budget.fixed or len(job.rows) == 1:
+            return []
+        rows, half = list(job.rows), len(job.rows) // 2
+        return [self._job(Group(own)) for own in (rows[:half], rows[half:])]
+
+    def _parts(self, job: Job, answer: Answer) -> Sequence[Any]:
+        if self._batches:
+            return self._split_or_blame(answer.outputs, job.payload)
+        if job.sent_as == "sequence":
+            steps = zip(answer.outputs, job.payload, strict=True)
+            return [self._split_or_blame(_one_row(outputs), batch)[0] for outputs, batch in steps]
+        return [answer.outputs]
+
+    def _split_or_blame(self, outputs: Mapping[str, Any], batch: Batch) -> Sequence[Any]:
+        try:
+            return self.split(outputs, batch)
+        except InputError:
+            if self._decodes_examples or any(
+                v.shape[:1] != (len(batch.rows),) for v in outputs.values()
+            ):
+                raise
+            for number, row in sorted(enumerate(batch.rows), key=lambda pair: pair[1].index):
+                alone = Batch()
+                alone.rows = [row]
+                own = {name: value[number : number + 1] for name, value in outputs.items()}
+                with blame(self._open[row.index].example, row.index):
+                    self._decoder.parts(own, alone)
+            raise
+
+    def _receive(self, rows: Sequence[Row], parts: Sequence[Any]) -> int:
+        """Take each row's part, and count the examples that are now done."""
+        before = len(self._open)
+        for row, part in zip(rows, parts, strict=False):  # repeated rows have parts too
+            item = self._open[row.index]
+            own = [part]
+            if item.parts is not None:
+                item.parts[id(row)] = part
+                if len(item.parts) < len(item.rows):
+                    continue
+                own = [item.parts[id(each)] for each in item.rows]
+            try:
+                item.result = self.join(own, item.rows)
+            except InputError:
+                with blame(item.example, item.index):
+                    raise
+            item.rows, item.parts = [], None
+            del self._open[row.index]
+        return before - len(self._open)
+
+    def _describe(self, job: Job) -> str:
+        indices = sorted({row.index for row in job.rows})
         names = [name_example(self._open[i].example, i) for i in indices[:_NAMED_EXAMPLES]]
         more = f" and {len(indices) - len(names)} more" if len(indices) > len(names) else ""
         return f"the request for {'; '.join(names)}{more} failed"
+
+
+def _one_row(outputs: Mapping[str, Any]) -> dict[str, Any]:
+    """A step of a sequence is one row, and some models answer it without a batch axis."""
+    return {name: v if v.shape[:1] == (1,) else v[None] for name, v in outputs.items()}
+
+
+def read_target(processor: Processor[Any], example: Any, index: int) -> Any:
+    with blame(example, index):
+        return processor.target(processor.as_example(example))

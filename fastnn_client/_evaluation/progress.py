@@ -1,7 +1,16 @@
 """The progress bar."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from operator import length_hint
+from typing import Any
+
+
+def estimate(examples: Any) -> int | None:
+    """About how many examples there are, where that is known without reading them."""
+    with suppress(TypeError):
+        return length_hint(examples) or None
+    return None
 
 
 @contextmanager

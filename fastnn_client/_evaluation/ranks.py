@@ -4,7 +4,7 @@ import atexit
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -39,14 +39,14 @@ class Ranks:
                 raise failure[0](f"rank {rank} failed: {failure[1]}")
         return [value for value, _ in answers]
 
-    def merge(self, items: Iterator[T], step: int) -> Iterator[T]:
+    def merge(self, blocks: Iterator[list[T]], step: int) -> Iterator[list[T]]:
         """All ranks' items, one from each in turn, exchanged `step` at a time."""
         if self._group is None:
-            yield from items
+            yield from blocks
             return
+        items = chain.from_iterable(blocks)
         while any(shares := self.gather(list(islice(items, step)))):
-            for turn in range(step):
-                yield from (own[turn] for own in shares if turn < len(own))
+            yield [own[turn] for turn in range(step) for own in shares if turn < len(own)]
 
     def finish(self, error: Exception | None = None) -> None:
         """Tell the others how it ended, so that none waits for a rank that has given up."""

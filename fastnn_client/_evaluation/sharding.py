@@ -1,8 +1,9 @@
 """Sharing out one dataset between ranks, and making sure that it is one dataset."""
 
+import copy
 import numbers
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from itertools import chain, islice
 from typing import Any
 
@@ -16,18 +17,40 @@ from fastnn_client.processors._shared.loading import count, is_indexable, iterat
 
 _ADVICE = "with distributed=True, give every rank the whole dataset, and evaluate shards it"
 _SAMPLED_VALUES = 4096
+_FIELDS = 8  # a longer list holds numbers or words, and no batch's tensors
+
+
+def numbered(data: Any) -> Iterator[tuple[int, Any]]:
+    """The examples or batches with their positions. They are read ahead, so those of a source
+    that may reuse its buffers are copied."""
+    fresh = isinstance(data, list | tuple) or hasattr(data, "features") or hasattr(data, "head")
+    return enumerate(iterate(data) if fresh else map(_copied, iterate(data)))
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    if isinstance(value, MutableMapping):
+        kept = copy.copy(value)
+        kept.update({key: _copied(item) for key, item in value.items()})
+        return kept
+    if type(value) is tuple or (type(value) is list and len(value) <= _FIELDS):
+        return type(value)(map(_copied, value))
+    return value.copy() if isinstance(value, np.ndarray | list) else value
 
 
 def share(data: Any, ranks: Ranks) -> Iterator[tuple[int, Any]]:
     """This rank's examples or batches, each with its position in the whole."""
     if ranks.size == 1:
-        return enumerate(iterate(data))
+        return numbered(data)
     if any(ranks.gather(_is_sharded(data))):
         raise InputError(f"the data is already sharded; {_ADVICE}")
     batched = isinstance(data, DataLoader) and data.batch_sampler is not None
     if batched and is_indexable(data.dataset):
         return _share_loader(data, ranks)
-    items = iterate(data)
+    items = (item for _, item in numbered(data))
     first = list(islice(items, 1))
     require_same(ranks.gather((count(data), _checksum(first))))
     return _share_stream(chain(first, items), ranks)

@@ -3,26 +3,15 @@
 import heapq
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from itertools import chain
 
+from fastnn_client._evaluation.outcomes import Outcome
 from fastnn_client._reports.report import ConfusionMatrix, Mistake
 from fastnn_client.processors._shared.base import Verdict
 
 _WORST_ERRORS = 20
 _MOST_LABELS = 64  # a larger confusion matrix cannot be read
 _LONGEST_TEXT = 500
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """An example or a batch, ready to be scored. Ranks send these to each other."""
-
-    prediction: Any
-    target: Any
-    verdicts: Sequence[tuple[str, Verdict]] = ()  # each after its example's name
-    examples: int = 1
-    truncated: int = 0
 
 
 class Tally:
@@ -35,13 +24,15 @@ class Tally:
         self._worst: list[tuple[float, int, str, Verdict]] = []
         self._errors = 0
 
-    def add(self, outcome: Outcome) -> None:
-        self.examples += outcome.examples
-        self.truncated += outcome.truncated
-        for source, verdict in outcome.verdicts:
-            if len(self._labels) <= _MOST_LABELS:
-                self._confusions.update(verdict.confusion)
-                self._labels.update(*verdict.confusion)
+    def add(self, outcomes: Sequence[Outcome]) -> None:
+        self.examples += sum(outcome.examples for outcome in outcomes)
+        self.truncated += sum(outcome.truncated for outcome in outcomes)
+        verdicts = [named for outcome in outcomes for named in outcome.verdicts]
+        if len(self._labels) <= _MOST_LABELS:
+            pairs = Counter(chain.from_iterable(verdict.confusion for _, verdict in verdicts))
+            self._confusions.update(pairs)
+            self._labels.update(*pairs)
+        for source, verdict in verdicts:
             if verdict.error > 0:
                 self._errors += 1
                 push = heapq.heappush if len(self._worst) < _WORST_ERRORS else heapq.heappushpop
@@ -58,14 +49,14 @@ class Tally:
         return tuple(
             Mistake(
                 source=source,
-                input=_shortened(verdict.input),
-                expected=_shortened(verdict.expected),
-                predicted=_shortened(verdict.predicted),
+                input=shortened(verdict.input),
+                expected=shortened(verdict.expected),
+                predicted=shortened(verdict.predicted),
                 severity=float(error),
             )
             for error, _, source, verdict in sorted(self._worst, reverse=True)
         )
 
 
-def _shortened(text: str) -> str:
+def shortened(text: str) -> str:
     return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."

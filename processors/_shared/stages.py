@@ -20,6 +20,10 @@ def overrides(processor: Processor[Any], name: str, other: str) -> bool:
     return other not in first
 
 
+def builds_from_checkpoint(kind: type[Processor[Any]]) -> bool:
+    return sum("from_pretrained" in vars(base) for base in kind.__mro__) > 1
+
+
 def encode_examples(
     processor: Processor[Any], examples: Sequence[Any], indices: Sequence[int]
 ) -> list[list[Row]]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 import transformers
+from server_watch import watched
 
 from fastnn_client import LocalTriton, export_model
 from fastnn_client._cli.app import main
@@ -85,7 +86,7 @@ def server(tmp_path_factory, make_checkpoint, classifier):
     config.ClearField("parameters")
     config.ClearField("name")
     write_config(bare, config)
-    with LocalTriton(repository) as triton:
+    with watched(LocalTriton(repository)) as triton:
         yield triton
 
 

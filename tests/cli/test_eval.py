@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from fastnn_client import Report
-from fastnn_client._cli.gates import SCORE_NAMES
 
 SAMPLE = Path(__file__).parents[2] / "examples/data/questions.json"
 
@@ -22,7 +21,7 @@ def test_over_a_url(fastnn, server, reviews, protocol):
     report = json.loads(run.out)
     assert (run.code, report["examples"], report["metrics"]["accuracy"]) == (0, 40, 75)
     assert (report["protocol"], report["model_version"]) == (protocol, "1")
-    assert tuple(report["metrics"]) == SCORE_NAMES["classification"]
+    assert tuple(report["metrics"]) == ("accuracy", "f1")
     assert Report.load("r.json").to_dict() == report
     assert "reviews.csv:41" in Path("r.html").read_text("utf-8")
 
@@ -64,18 +63,18 @@ def test_compare(fastnn, server, reviews, classifier, make_checkpoint):
 
 
 @pytest.mark.parametrize(
-    ("model", "content", "metric"),
+    ("model", "content", "scores"),
     [
-        ("tagger", "good O\nfilm I-THING\n\nplot I-THING\n", "entities"),
+        ("tagger", "good O\nfilm I-THING\n\nplot I-THING\n", "f1 precision recall"),
         ("embedder", "good film,bad film,1\nvery good,very good,5\n", "spearman"),
-        ("answerer", "question,context,answer\nfilm,very good,good\nplot,bad,\n", "squad"),
+        ("answerer", "question,context,answer\nfilm,very good,good\nplot,bad,\n", "exact_match f1"),
     ],
 )
-def test_each_task_gives_the_scores_that_gates_know(fastnn, server, model, content, metric):
+def test_each_task_gives_its_scores(fastnn, server, model, content, scores):
     Path("a.txt").write_text(content)
     run = fastnn("eval", "a.txt", "--model", model, "--url", server.http_url, "--json")
     report = json.loads(run.out)
-    assert (tuple(report["metrics"]), report["examples"]) == (SCORE_NAMES[metric], 2)
+    assert (list(report["metrics"]), report["examples"]) == (scores.split(), 2)
 
 
 def test_unanswerable_questions_allow_no_answer(fastnn, server):
@@ -113,7 +112,15 @@ def test_a_wrong_model_or_task_on_the_server(fastnn, server, reviews):
         ("a.csv --fail-under spearman=80", "this run gives accuracy, f1"),
         ("a.csv --fail-under equal_predictions=80", "this run gives accuracy, f1"),
         ("a.csv --fail-under 80", "NAME=VALUE"),
-        ("a.csv --fail-under f1=nan", "from 0 to 100"),
+        ("a.csv --fail-under f1=nan", "takes a number"),
+        ("a.csv --fail-under f1=800", "from 0 to 100"),
+        ("a.csv --fail-over wer=12", "this run gives accuracy, f1"),
+        ("a.csv --fail-if-worse", "needs --against"),
+        ("a.csv --resume", "needs --predictions"),
+        ("a.csv --predictions p.npy", "name a .jsonl"),
+        ("a.csv --predictions r.json --report r.json", "two purposes"),
+        ("a.csv --against gone.jsonl", "no file gone.jsonl"),
+        ("a.csv --task nowhere:Task", "cannot be imported"),
         ("a.csv --option max_lenght=8", "takes labels, problem_type"),
         ("a.csv --option max_length=long", "takes int"),
         ("a.csv --report r.pdf", ".json or .html"),
@@ -122,7 +129,7 @@ def test_a_wrong_model_or_task_on_the_server(fastnn, server, reviews):
         ("a.csv --compare ./nowhere", "no checkpoint folder"),
         ("a.csv --limit 0", "at least 1"),
         ("a.csv -H a:b", "need --url"),
-        ("a.csv --model simple", "takes no dataset"),
+        ("a.csv --model simple", "records no checkpoint and none of our tasks"),
         ("a.csv --model ./nowhere", "distilbert-squad"),
         ("a.json", "a.json:2: unknown label 'meh'"),
     ],
@@ -131,7 +138,8 @@ def test_mistakes_fail_before_a_server_starts(fastnn, classifier, monkeypatch, a
     monkeypatch.setattr("fastnn_client._serving.resolve.serve_model", pytest.fail)
     Path("a.csv").write_text("text,label\ngood,pos\n")
     Path("a.json").write_text('{"text": "a", "label": 0}\n{"text": "b", "label": "meh"}\n')
-    assert message in fastnn("eval", "--model", classifier, *arguments.split()).failure()
+    model = [] if "--model" in arguments else ["--model", classifier]
+    assert message in fastnn("eval", *model, *arguments.split()).failure()
 
 
 def test_help_imports_nothing_heavy():

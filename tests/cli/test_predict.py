@@ -67,8 +67,8 @@ def test_nothing_is_overwritten_by_mistake(fastnn, server):
 
 def test_a_full_disk_leaves_whole_lines(tmp_path):
     script = (
-        "import pathlib, sys; from fastnn_client._cli.prediction_lines import LineWriter\n"
-        "writer = LineWriter(pathlib.Path(sys.argv[1]))\n"
+        "import pathlib, sys; from fastnn_client._predictions.line_files import LineFile\n"
+        "writer = LineFile(pathlib.Path(sys.argv[1]))\n"
         "for _ in range(9): writer.write(b'[1, 2]\\n')"
     )
     run = subprocess.run(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from server_watch import watched
 from text import tiny_checkpoints as tiny
 
 from fastnn_client import FastNNClient, LocalTriton, export_model
@@ -35,5 +36,5 @@ def served(tmp_path_factory):
         export_model(folder / name, repository, format="torchscript")
     modules["linear"] = torch.nn.Linear(4, 3)
     export_model(modules["linear"], repository, example=torch.zeros(2, 4), format="torchscript")
-    with LocalTriton(repository) as server:
+    with watched(LocalTriton(repository)) as server:
         yield Served(server, folder, modules)

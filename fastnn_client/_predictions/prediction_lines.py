@@ -1,0 +1,76 @@
+"""A prediction as one line of JSON.
+
+docs/cli.md gives the keys, as format 1. Keys may be added, but none changes its meaning.
+"""
+
+import base64
+import dataclasses
+import json
+import math
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from fastnn_client._values.errors import InputError
+from fastnn_client.processors._shared.base import Attachment, Processor
+
+Record = dict[str, Any]
+
+# JSON allows these raw, but line readers split at some and terminals obey others.
+_UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029]")
+_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
+_RESERVED = ("fingerprint", "run")
+
+
+def identify(example: Any, index: int) -> Record:
+    """The key that a line starts with: the example's id, or else its place."""
+    if isinstance(example, Mapping):
+        if example.get("id") is not None:
+            return {"id": plain(example["id"], exact=True)}
+        if isinstance(source := example.get("row_source") or example.get("source"), str):
+            return {"source": source}
+    return {"source": f"example {index}"}
+
+
+def prediction_record(processor: Processor[Any], example: Any, index: int, result: Any) -> Record:
+    record = identify(example, index)
+    fields = plain(processor.prediction_fields(processor.as_example(example), result))
+    if "source" in record and record["source"] in fields.values():
+        del record["source"]  # a file in a folder is its own source
+    record.update(fields)
+    return record
+
+
+def keep_columns(record: Record, kept: Mapping[str, Any], inputs: Collection[str]) -> None:
+    """Add columns of the input. One with the name of a result's key becomes `input_NAME`."""
+    for name, value in plain(kept, exact=True).items():
+        taken = name in _RESERVED or (name in record and name not in inputs)
+        record[f"input_{name}" if taken else name] = value
+
+
+def encode_lines(records: list[Record]) -> bytes:
+    text = "\n".join(map(_encode, records)) + "\n"
+    text = _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+    return text.encode(errors="backslashreplace")
+
+
+def plain(value: Any, *, exact: bool = False) -> Any:
+    """A value as JSON holds it. Floats keep the seven digits of a float32, unless `exact`."""
+    if isinstance(value, float):
+        return None if not math.isfinite(value) else value if exact else float(f"{value:.7g}")
+    if value is None or isinstance(value, str | int | Attachment):
+        return value
+    if isinstance(value, dict | Mapping):
+        return {str(key): plain(item, exact=exact) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [plain(item, exact=exact) for item in value]
+    if hasattr(value, "tolist"):
+        return plain(value.tolist(), exact=exact)
+    if dataclasses.is_dataclass(value):
+        fields = dataclasses.fields(value)
+        return {field.name: plain(getattr(value, field.name), exact=exact) for field in fields}
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode() if exact else value.decode(errors="replace")
+    if " at 0x" in (shown := str(value)):
+        raise InputError(f"a {type(value).__name__} has no form in JSON: define prediction_fields")
+    return shown

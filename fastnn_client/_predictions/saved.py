@@ -1,0 +1,94 @@
+"""Reading an earlier run's predictions, and refusing those that do not fit this one."""
+
+import json
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from fastnn_client._predictions.line_files import whole_lines
+from fastnn_client._predictions.prediction_lines import Record
+from fastnn_client._values.errors import InputError
+
+CONTINUES = "batch_continues"  # the last key of every line of a DataLoader's batch but its last
+_CONTINUED = f'"{CONTINUES}": true}}'.encode()
+
+
+class SavedPredictions:
+    """The whole lines of a file, by the position of their example or batch.
+
+    Attributes:
+        count: How many examples, or batches of a DataLoader, it holds.
+        size: Where they end in the file.
+        run: What the first line says of the run that wrote them.
+    """
+
+    def __init__(self, path: Path, purpose: str) -> None:
+        self.path, self._purpose = path, purpose
+        self.count = self.size = seen = 0
+        try:
+            for line, end in whole_lines(path):
+                whole = not line.rstrip().endswith(_CONTINUED)
+                seen += whole and bool(line.strip())
+                if whole and end is not None:
+                    self.count, self.size = seen, end
+        except zlib.error as error:
+            raise self.refusal(f"its gzip is damaged ({error})") from None
+        self._units, self._position = self._read(), 0
+        first = next(self._read())[0] if self.count else {}
+        self.run: Mapping[str, Any] = first.get("run") or {}
+        if self.count and not (isinstance(self.run, dict) and self.run):
+            raise self.refusal("its first line does not say which run wrote it")
+
+    def take(self, position: int, fingerprint: str, name: str) -> list[Record]:
+        """The lines at a position below `count`. Positions must rise."""
+        records = next(islice(self._units, position - self._position, None))
+        self._position = position + 1
+        if records[0].get("fingerprint") != fingerprint:
+            raise self.refusal(f"it was made from other data or labels: {name} differs")
+        return records
+
+    @contextmanager
+    def reading(self, name: str) -> Iterator[None]:
+        """Name the example whose line cannot be turned back into a result."""
+        try:
+            yield
+        except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+            raise self.refusal(f"the line of {name} cannot be read: {error!r}") from error
+
+    def require_run(self, run: Mapping[str, Any]) -> None:
+        """Refuse lines that another model, version or set of options made."""
+        ours, theirs = _flat(run), _flat(self.run)
+        differing = [key for key in {**theirs, **ours} if ours.get(key) != theirs.get(key)]
+        if self.count and differing:
+            changes = (f"{k} {theirs.get(k)!r:.60}, not {ours.get(k)!r:.60}" for k in differing)
+            advice = ". Name that version with --model-version" * ("version" in differing)
+            raise self.refusal(f"it was made with {'; '.join(changes)}{advice}")
+
+    def require_count(self, total: int) -> None:
+        if total < self.count:
+            raise self.refusal(
+                f"it was made from other data: it has {self.count} examples, and the data {total}"
+            )
+
+    def refusal(self, reason: str) -> InputError:
+        return InputError(f"cannot {self._purpose} {self.path}: {reason}")
+
+    def _read(self) -> Iterator[list[Record]]:
+        unit = []
+        lines = (line for line, _ in whole_lines(self.path) if line.strip())
+        for number, line in enumerate(lines, 1):
+            try:
+                unit.append(dict(json.loads(line)))
+            except (ValueError, TypeError, RecursionError):
+                raise self.refusal(f"line {number} is no prediction") from None
+            if not unit[-1].get(CONTINUES):
+                yield unit
+                unit = []
+
+
+def _flat(run: Mapping[str, Any]) -> dict[str, Any]:
+    options = run.get("options") or {}
+    return {**run, "options": None, **{f"option {name}": v for name, v in options.items()}}

@@ -1,0 +1,234 @@
+"""Finds how large requests should be, and how many to keep in flight, from their throughput."""
+
+import math
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+_QUICK_SECONDS = 0.25  # a request that is answered sooner harms nobody by being too large
+_QUICK_CONCURRENCY = 8
+_LARGEST_SCALE = 64
+_LARGEST_REQUEST_BYTES = 32 * 2**20  # with its reply
+_MOST_BYTES_IN_FLIGHT = 256 * 2**20
+_TRIAL_REQUESTS = 6
+_TRIAL_SECONDS = 0.1
+_WORTHWHILE_GAIN = 1.1
+_HARMLESS_LOSS = 0.97
+_SERVER_BOUND = 0.03  # the share of its time that the caller must wait for a change to matter
+_FIRST_REST, _LONGEST_REST = 8, 64  # between searches, counted in trials
+
+
+class Load(NamedTuple):
+    """What one answered request amounted to.
+
+    Attributes:
+        work: How much it got done, in any unit that holds for the whole run, such as tokens.
+        seconds: How long the server took to answer it.
+        nbytes: The memory that it and its reply hold.
+        size: How large it was, where 1 is the size at which the run starts.
+        could_grow: Whether a higher `scale` would have made it larger.
+    """
+
+    work: float
+    seconds: float
+    nbytes: int = 0
+    size: float = 0.0
+    could_grow: bool = False
+
+
+@dataclass
+class _Setting:
+    value: float
+    most: float
+
+    def __post_init__(self) -> None:
+        self.start = self.value
+
+    def limit(self, most: float) -> None:
+        self.most = min(self.most, most)
+        self.value = min(self.value, most)
+
+
+@dataclass
+class _Trial:
+    """The requests that were answered under one setting."""
+
+    began: float
+    elapsed: float = 0.0
+    requests: int = 0
+    work: float = 0.0
+    waited: float = 0.0
+    slowest: float = 0.0
+    nbytes: int = 0
+    could_grow: bool = False
+
+    @property
+    def throughput(self) -> float:
+        return self.work / self.elapsed or math.ulp(0)
+
+
+class Pacer:
+    """Doubles the request size, then the concurrency, for as long as that raises the throughput.
+
+    It then rests, tries one step down and one up, and rests for longer if nothing changed.
+
+    Args:
+        concurrency: Where to start.
+        most_concurrency: How far to go. The same number fixes it.
+        timeout: Of a request. Nothing is raised that would bring requests near it.
+        sized: Whether the caller can change the size of its requests.
+
+    Attributes:
+        generation: Counts the changes, so that a request tells which setting it was made under.
+    """
+
+    def __init__(
+        self, concurrency: int, most_concurrency: int, timeout: float, sized: bool = False
+    ) -> None:
+        self._concurrency = _Setting(concurrency, max(concurrency, most_concurrency))
+        self._scale = _Setting(1, _LARGEST_SCALE if sized else 1)
+        self._timeout = timeout
+        self.generation = 0
+        self._trial: _Trial | None = None
+        self._starting = True
+        self._kept: tuple[float, float] | None = None  # while another setting is on trial
+        self._search = self._searches()
+        next(self._search)
+
+    @property
+    def concurrency(self) -> int:
+        return int(self._concurrency.value)
+
+    @property
+    def most_concurrency(self) -> int:
+        return int(self._concurrency.most)
+
+    @property
+    def scale(self) -> float:
+        """How many times as large as at the start a request may be."""
+        return self._scale.value
+
+    @property
+    def settled(self) -> tuple[float, int]:
+        """The scale and the concurrency, leaving aside a trial that is under way."""
+        scale, concurrency = self._kept or (self.scale, self.concurrency)
+        return min(scale, self._scale.most), int(min(concurrency, self._concurrency.most))
+
+    def record(self, load: Load, generation: int, now: float, waited: float) -> None:
+        """Take in a reply, in the order of the requests. The caller `waited` so long for it."""
+        before = self.scale, self.concurrency
+        if self._starting and load.size:
+            self._leap(load)
+        if generation == self.generation and before == (self.scale, self.concurrency):
+            self._measure(load, now, waited)
+        if before != (self.scale, self.concurrency):
+            self._restart()
+
+    def too_large(self, size: float) -> None:
+        """Stay below the size of a request that failed."""
+        self._scale.limit(2 ** (math.ceil(math.log2(size)) - 1))
+        self._restart()
+
+    def too_many(self, concurrency: int) -> bool:
+        """Stay below a concurrency that filled the server's queue, if it was we who raised it."""
+        if concurrency <= self._concurrency.start:
+            return False
+        self._concurrency.limit(max(concurrency // 2, self._concurrency.start))
+        self._restart()
+        return True
+
+    def _restart(self) -> None:
+        self.generation += 1
+        self._trial = None
+
+    def _leap(self, load: Load) -> None:
+        """Skip the trials that a quick server would pass anyway, as a short run cannot wait."""
+        quick = min(_QUICK_SECONDS, self._timeout / (4 * _QUICK_CONCURRENCY))
+        room = min(quick / max(load.seconds, 1e-6), _LARGEST_REQUEST_BYTES / max(load.nbytes, 1))
+        scale = 2 ** math.floor(math.log2(load.size * room))
+        if scale >= 2:
+            for setting, value in (self._scale, scale), (self._concurrency, _QUICK_CONCURRENCY):
+                setting.value = max(setting.value, min(value, setting.most))
+
+    def _measure(self, load: Load, now: float, waited: float) -> None:
+        trial = self._trial
+        if trial is None:
+            self._trial = _Trial(began=now)
+            return
+        trial.elapsed = now - trial.began
+        trial.requests += 1
+        trial.work += load.work
+        trial.waited += waited
+        trial.slowest = max(trial.slowest, load.seconds)
+        trial.nbytes = max(trial.nbytes, load.nbytes)
+        trial.could_grow |= load.could_grow
+        # Replies may come in bursts, so only whole rounds are counted.
+        whole_rounds = trial.requests % self.concurrency == 0
+        if whole_rounds and trial.requests >= _TRIAL_REQUESTS and trial.elapsed >= _TRIAL_SECONDS:
+            self._starting = False
+            self._trial = _Trial(began=now)
+            self._search.send(trial)
+
+    def _searches(self) -> Generator[None, _Trial, None]:
+        rest = _FIRST_REST
+        usual = yield
+        while True:
+            before = self.scale, self.concurrency
+            for setting in self._scale, self._concurrency:
+                usual = yield from self._raise(setting, usual)
+            if before != (self.scale, self.concurrency):
+                rest = _FIRST_REST
+                usual = yield
+                continue
+            for _ in range(rest):
+                usual = yield
+            rest = min(2 * rest, _LONGEST_REST)
+            usual = yield from self._lower(self._concurrency, usual, _HARMLESS_LOSS)
+            usual = yield from self._lower(self._scale, usual, _WORTHWHILE_GAIN)
+
+    def _raise(self, setting: _Setting, usual: _Trial) -> Generator[None, _Trial, _Trial]:
+        wanted = 2.0
+        while (step := min(wanted, self._room(setting, usual))) >= 1.25:
+            trial = yield from self._try(setting, step, usual, _WORTHWHILE_GAIN)
+            if trial is usual:
+                break
+            wanted = 4 if trial.throughput > 0.85 * step * usual.throughput else 2
+            usual = trial
+        return usual
+
+    def _lower(
+        self, setting: _Setting, usual: _Trial, needed: float
+    ) -> Generator[None, _Trial, _Trial]:
+        while usual.slowest > _QUICK_SECONDS and setting.value > setting.start:
+            step = max(0.5, setting.start / setting.value)
+            trial = yield from self._try(setting, step, usual, needed)
+            if trial is usual:
+                break
+            usual = trial
+        return usual
+
+    def _try(
+        self, setting: _Setting, step: float, usual: _Trial, needed: float
+    ) -> Generator[None, _Trial, _Trial]:
+        """The trial of a new value if that is kept, and else `usual`."""
+        self._kept, old = (self.scale, self.concurrency), setting.value
+        setting.value = round(old * step)
+        trial = yield
+        self._kept = None
+        if trial.throughput >= needed * usual.throughput:
+            return trial
+        setting.value = min(old, setting.most)
+        return usual
+
+    def _room(self, setting: _Setting, usual: _Trial) -> float:
+        """How many times as high a setting could safely be."""
+        if usual.waited < _SERVER_BOUND * usual.elapsed:
+            return 1
+        nbytes = max(usual.nbytes, 1)
+        limits = [
+            self._timeout / 2 / max(usual.slowest, 1e-6),
+            _MOST_BYTES_IN_FLIGHT / (nbytes * self.concurrency),
+        ]
+        if setting is self._scale:
+            limits.append(_LARGEST_REQUEST_BYTES / nbytes if usual.could_grow else 1)
+        return min(setting.most / setting.value, math.floor(min(limits)))
