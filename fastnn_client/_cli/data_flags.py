@@ -1,19 +1,20 @@
 """The dataset argument of `eval` and `predict`, and the flags that say how to read it."""
 
 import os
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.image_suffixes import IMAGE_SUFFIXES
 
-_READ_AHEAD = 200_000  # examples that are checked and counted before the server starts
-_ROLES = ("text", "text_pair", "question", "context", "image", "label", "id")
+if TYPE_CHECKING:
+    from fastnn_client._cli.checked_examples import CheckedExamples
 
 
 def _column(what: str) -> Any:
@@ -28,8 +29,9 @@ class DataFlags:
         Path,
         Argument(
             metavar="DATA",
-            help="SQuAD or COCO JSON, JSON Lines, CSV, TSV, CoNLL columns, plain text, Parquet, "
-            "an image or a folder of images.",
+            help="CSV, TSV, JSON, JSON Lines, SQuAD, COCO, CoNLL columns or plain text, also "
+            "compressed; Parquet, xlsx or a saved dataset; an image, a clip or a folder of them; "
+            "or - for standard input.",
         ),
     ]
     limit: Annotated[int | None, Option(metavar="N", help="Take only the first N examples.")] = None
@@ -40,10 +42,15 @@ class DataFlags:
     image_column: Annotated[str | None, _column("the image")] = None
     label_column: Annotated[str | None, _column("the label, score, tags or answers")] = None
     id_column: Annotated[str | None, _column("the example's id")] = None
+    column: Annotated[
+        list[str] | None,
+        Option(metavar="ROLE=NAME", help="The column for any role of the task; repeatable."),
+    ] = None
     format: Annotated[
         str | None,
         Option(
-            metavar="NAME", help="json, csv, conll, text, parquet or images. Default: detected."
+            metavar="NAME",
+            help="json, csv, conll, text, parquet, xlsx, dataset or media. Default: detected.",
         ),
     ] = None
     separator: Annotated[
@@ -56,6 +63,16 @@ class DataFlags:
             help="Whether a table's first row names its columns. Default: detected.",
         ),
     ] = None
+    quotes: Annotated[
+        bool | None,
+        Option(
+            "--quotes/--no-quotes",
+            help="Whether a table's double quotes enclose cells, or are text. Default: detected.",
+        ),
+    ] = None
+    sheet: Annotated[
+        str | None, Option(metavar="NAME", help="A workbook's sheet. Default: the first.")
+    ] = None
     skip_lines: Annotated[
         int, Option(metavar="N", show_default=False, help="Pass over the first N lines.")
     ] = 0
@@ -64,40 +81,60 @@ class DataFlags:
     ] = None
     image_folder: Annotated[
         Path | None,
-        Option(metavar="FOLDER", help="Where image paths start. Default: the file's folder."),
+        Option(
+            "--image-folder",
+            "--media-folder",
+            metavar="FOLDER",
+            help="Where the paths of images or clips start. Default: the file's folder.",
+        ),
     ] = None
 
     def __post_init__(self) -> None:
-        from fastnn_client._files.reading import existing_path
+        from fastnn_client._files.streams import existing_path
 
         existing_path(self.data)
         if self.limit is not None and self.limit < 1:
             raise InputError("--limit must be at least 1")
 
     def read(
-        self, task: str, *, labels: bool, label_map: dict[str, str] | None = None
+        self,
+        task: str,
+        *,
+        labels: bool,
+        label_map: dict[str, str] | None = None,
+        keep: Sequence[str] = (),
     ) -> "CheckedExamples":
-        from fastnn_client._files.reading import read_examples
+        from fastnn_client._cli.checked_examples import CheckedExamples
+        from fastnn_client._files.columns import ROLES_WITH_FLAGS
+        from fastnn_client._files.reading import FileExamples, read_examples
 
-        columns = {role: getattr(self, f"{role}_column") for role in _ROLES}
+        flags = {role: getattr(self, f"{role}_column") for role in ROLES_WITH_FLAGS}
+        columns = name_value_pairs(self.column, "--column", "label=stars")
+        for role, name in flags.items():
+            if name is not None and columns.setdefault(role, name) != name:
+                raise InputError(f"two columns were named for the {role}")
         examples = read_examples(
             self.data,
             task,
             labels=labels,
             format=self.format,
-            columns={role: name for role, name in columns.items() if name is not None},
+            columns=columns,
             label_map=label_map,
             separator=self.separator,
             header_row=self.header_row,
             skip_lines=self.skip_lines,
             encoding=self.encoding,
             image_folder=self.image_folder,
+            keep=keep,
+            quotes=self.quotes,
+            sheet=self.sheet,
         )
+        assert isinstance(examples, FileExamples)
         return CheckedExamples(examples, self.limit)
 
     def check_destination(self, path: Path, flag: str) -> None:
         """Find out now, not after the run, that `path` cannot or must not be written."""
-        if path.exists() and (path.samefile(self.data) or path.suffix.lower() in IMAGE_SUFFIXES):
+        if path.exists() and (self._holds_input(path) or path.suffix.lower() in IMAGE_SUFFIXES):
             raise InputError(f"{flag} {path} would overwrite input; choose another file")
         if path.is_dir():
             raise InputError(f"{flag} {path} is a folder; name a file")
@@ -106,24 +143,13 @@ class DataFlags:
         if not os.access(path if path.exists() else path.parent, os.W_OK):
             raise InputError(f"{flag} {path}: no permission to write there")
 
-
-class CheckedExamples:
-    """Examples that were read through once, so that a bad row fails before anything starts."""
-
-    def __init__(self, examples: Iterable[dict[str, Any]], limit: int | None) -> None:
-        self._examples, self._limit = examples, limit
-        self._count = sum(1 for _ in self.head())
-
-    def head(self) -> Iterator[dict[str, Any]]:
-        return islice(self, _READ_AHEAD)
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        return islice(self._examples, self._limit)
-
-    def __len__(self) -> int:
-        if self._count == _READ_AHEAD:
-            raise TypeError("there are too many examples to count ahead")
-        return self._count
+    def _holds_input(self, path: Path) -> bool:
+        if self.data == Path("-"):
+            with suppress(OSError):  # a replaced stdin may have no descriptor
+                return os.path.samestat(os.fstat(sys.stdin.fileno()), path.stat())
+            return False
+        saved = (self.data / "state.json").is_file() and path.parent.samefile(self.data)
+        return path.samefile(self.data) or (saved and path.suffix in (".json", ".arrow"))
 
 
 def name_value_pairs(given: list[str] | None, flag: str, example: str) -> dict[str, str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fastnn_client._files.options import ReadOptions
-from fastnn_client._files.records import Example, errors_at
+from fastnn_client._files.records import Example, errors_at, with_kept
 from fastnn_client._values.errors import InputError
 from fastnn_client.processors._shared.cells import as_list, exact_text, number, objects, shown
 
@@ -12,7 +12,7 @@ _FIELDS = ("boxes", "labels", "iscrowd", "area")
 
 
 def read_coco(document: dict[str, Any], options: ReadOptions) -> Iterator[Example]:
-    path, detecting = options.path, "coco" in options.wanted.layouts
+    path, detecting = options.path, "coco" in options.wanted.layouts or options.any_columns
     if options.labels or options.wanted.main != "image":
         options.require_layout("coco", "is a COCO file, which is")
     options.refuse_columns("COCO JSON")
@@ -23,6 +23,7 @@ def read_coco(document: dict[str, Any], options: ReadOptions) -> Iterator[Exampl
     split, root = path.stem.rpartition("_")[2], path.absolute().parent.parent
     folders = (path.parent / "images", path.parent / split, root / split, root / "images" / split)
     reader = options.cell_reader(True, *folders)
+    options.stated_rows = len(images)
     for place, (key, image) in enumerate(images.items()):
         source = f"{path}, images[{place}]"
         with errors_at(source):
@@ -30,7 +31,7 @@ def read_coco(document: dict[str, Any], options: ReadOptions) -> Iterator[Exampl
             example: Example = {"source": source, "id": key, "image": file}
             if key in found and image.get("width") and image.get("height"):
                 example |= {side: round(number(image[side], side)) for side in ("width", "height")}
-        yield example | found.get(key, {})
+        yield with_kept(example | found.get(key, {}), options)
 
 
 def _annotations(

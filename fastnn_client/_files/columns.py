@@ -2,25 +2,22 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.folding import fold
 from fastnn_client.processors._shared.file_columns import FileColumns
 
+if TYPE_CHECKING:
+    from fastnn_client._files.options import ReadOptions
+
+ROLES_WITH_FLAGS = ("text", "text_pair", "question", "context", "image", "label", "id")
+
 _SECOND_TEXT = "text_pair sentence2 sentence_b text2 text_b question2 hypothesis"
 _PAIRS = (
-    ("text", "text_pair"),
-    ("sentence1", "sentence2"),
-    ("sentence_a", "sentence_b"),
-    ("text1", "text2"),
-    ("text_a", "text_b"),
-    ("question1", "question2"),
-    ("premise", "hypothesis"),
-    ("query", "passage"),
-    ("query", "document"),
-    ("question", "sentence"),
-    ("question", "passage"),
+    "text+text_pair sentence1+sentence2 sentence_a+sentence_b text1+text2 text_a+text_b "
+    "question1+question2 premise+hypothesis query+passage query+document question+sentence "
+    "question+passage"
 )
 
 
@@ -30,76 +27,68 @@ def name_key(name: str) -> str:
 
 
 def column_flag(role: str) -> str:
-    return f"--{role.replace('_', '-')}-column"
+    own_flag = role in ROLES_WITH_FLAGS
+    return f"--{role.replace('_', '-')}-column" if own_flag else f"--column {role}=NAME"
 
 
 def known_names(wanted: FileColumns, chosen: Mapping[str, str]) -> set[str]:
     """The keys of all the names that mark a row as the header."""
     names = " ".join(wanted.roles.values()).split()
     if "text_pair" in wanted.roles:
-        names += [name for pair in _PAIRS for name in pair]
+        names += _PAIRS.replace("+", " ").split()
     return {name_key(name) for name in (*names, *chosen.values()) if not name.isdecimal()}
 
 
-def find_columns(
-    names: Sequence[str],
-    wanted: FileColumns,
-    chosen: Mapping[str, str],
-    labels: bool | None,
-    where: str,
-    advice: str = "",
-) -> dict[str, int]:
+def find_columns(names: Sequence[str], options: "ReadOptions") -> dict[str, int]:
     """Give each role's position among `names`, or say which flag would."""
-    try:
-        return _find_columns(tuple(names), wanted, tuple(chosen.items()), labels)
-    except InputError as error:
-        listed = ", ".join(repr(name[:40]) for name in names[:30]) or "none"
-        raise InputError(f"{where}: {error}; its columns are {listed}{advice}") from None
-
-
-@lru_cache(maxsize=64)  # JSON Lines asks again for every record
-def _find_columns(
-    names: tuple[str, ...],
-    wanted: FileColumns,
-    chosen: tuple[tuple[str, str], ...],
-    labels: bool | None,
-) -> dict[str, int]:
-    keys = [name_key(name) for name in names]
-    found = {role: _chosen_position(names, keys, role, name) for role, name in chosen}
+    wanted, keys = options.wanted, [name_key(name) for name in names]
+    found = {
+        role: position(names, name, column_flag(role)) for role, name in options.columns.items()
+    }
+    if options.any_columns:
+        return found
     if len(set(found.values())) < len(found):
         raise InputError("one column was named for two purposes")
 
     def free(name: str) -> int | None:
-        places = [place for place, key in enumerate(keys) if key == name_key(name)]
-        places = [place for place in places if place not in found.values()]
+        places = [at for at, key in enumerate(keys) if key == name_key(name)]
+        places = [at for at in places if at not in found.values()]
         if len(places) > 1:
             raise InputError(f"{len(places)} columns are called {name!r}, so give one's number")
         return places[0] if places else None
 
-    if "text_pair" in wanted.roles and "text" not in found:
-        for first, second in _PAIRS:
-            text, pair = free(first), found.get("text_pair", free(second))
-            if text is not None and pair is not None:
-                found |= {"text": text, "text_pair": pair}
-                break
-    for role, usual in wanted.roles.items():
-        for name in usual.split():
-            if role not in found and (place := free(name)) is not None:
-                found[role] = place
-    required = wanted.required(bool(labels))
-    if "text_pair" in wanted.roles and ("text_pair" in required or "text" not in dict(chosen)):
-        for name in _SECOND_TEXT.split():
-            if "text_pair" not in found and (place := free(name)) is not None:
-                found["text_pair"] = place
-    if missing := [role for role in required if role not in found]:
-        flags = " and ".join(map(column_flag, missing))
-        raise InputError(f"found no {' or '.join(missing)} column, so name it with {flags}")
-    if labels is False:
-        found.pop("label", None)
+    def look_for(roles: Mapping[str, str]) -> None:
+        for role, usual in roles.items():
+            for name in usual.split():
+                if role not in found and (place := free(name)) is not None:
+                    found[role] = place
+
+    if not found.keys() & wanted.instead.keys():
+        paired = "text_pair" in wanted.inputs
+        for first, second in (pair.split("+") for pair in _PAIRS.split()):
+            if paired and "text" not in found:
+                text, pair = free(first), found.get("text_pair", free(second))
+                if text is not None and pair is not None:
+                    found |= {"text": text, "text_pair": pair}
+        look_for(wanted.inputs)
+        needed = "text_pair" in wanted.missing(found, options.needs_label)
+        if paired and (needed or "text" not in options.columns):
+            look_for({"text_pair": _SECOND_TEXT})
+        for role, usual in wanted.instead.items():
+            if not found.keys() & {wanted.main, *wanted.instead}:
+                look_for({role: usual})
+    look_for({"label": wanted.label, "id": wanted.roles["id"]})
+    if missing := wanted.missing(found, options.needs_label):
+        raise InputError(
+            f"found no {' or '.join(map(wanted.role_name, missing))} column, so name it with "
+            f"{' and '.join(map(column_flag, missing))}; {_listed(names)}"
+        )
     return found
 
 
-def _chosen_position(names: Sequence[str], keys: list[str], role: str, name: str) -> int:
+def position(names: Sequence[str], name: str, flag: str) -> int:
+    """The place of the column that the user named, or gave by its number from 1."""
+    keys = [name_key(name) for name in names]
     if names.count(name) == 1:
         return names.index(name)
     if keys.count(name_key(name)) == 1:
@@ -107,4 +96,8 @@ def _chosen_position(names: Sequence[str], keys: list[str], role: str, name: str
     if name.isdecimal() and 1 <= int(name) <= len(names):
         return int(name) - 1
     problem = "several columns are" if name_key(name) in keys else "no column is"
-    raise InputError(f"{problem} called {name!r} ({column_flag(role)})")
+    raise InputError(f"{problem} called {name!r} ({flag}); {_listed(names)}")
+
+
+def _listed(names: Sequence[str]) -> str:
+    return f"its columns are {', '.join(repr(name[:40]) for name in names[:30]) or 'none'}"

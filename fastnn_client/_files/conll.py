@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fastnn_client._files.columns import column_flag, known_names, name_key
-from fastnn_client._files.lines import Line, filled, read_lines, sample_lines
+from fastnn_client._files.lines import Line, filled, read_lines, sample
 from fastnn_client._files.options import ReadOptions
-from fastnn_client._files.records import Example
+from fastnn_client._files.records import Example, with_kept
 from fastnn_client._values import limits
 from fastnn_client._values.errors import InputError
 from fastnn_client.processors._shared.cells import clean_text
 
 _TAG = re.compile(r"O|[BIESLU][-_]\S+", re.IGNORECASE)
+_COUNT = re.compile(r"\d+([-.]\d+)?")  # CoNLL-U also has 1-2 and 8.1
 _NAMES = {"token", "word", "tag", "nertag", "pos", "chunk"}
 
 
@@ -25,8 +26,8 @@ class _Shape:
     regular: float  # their share
 
     @classmethod
-    def of(cls, sample: list[Line]) -> "_Shape":
-        texts = [text for _, text in filled(sample) if not text.startswith(("#", "-DOCSTART-"))]
+    def of(cls, lines: list[Line]) -> "_Shape":
+        texts = [text for _, text in filled(lines) if not text.startswith(("#", "-DOCSTART-"))]
         # Where a token may hold a space, only tabs give every line the same width.
         shapes = [cls._cut(texts, tabs) for tabs in (False, True)]
         return max(shapes, key=lambda shape: (shape.regular * (shape.width > 1), not shape.tabs))
@@ -48,10 +49,10 @@ class _Shape:
         return None
 
 
-def looks_like_conll(sample: list[Line]) -> bool:
-    shape = _Shape.of(sample)
+def looks_like_conll(lines: list[Line]) -> bool:
+    shape = _Shape.of(lines)
     if shape.width == 1:  # tokens alone, which only the empty lines tell from plain text
-        breaks = sum(not text.strip() for _, text in sample[:-1])
+        breaks = sum(not text.strip() for _, text in lines[:-1])
         return shape.regular == 1 and 0 < breaks < len(shape.rows) / 2
     place = shape.tag_column()
     if shape.regular < 0.7 or place is None or any("," in row[place] for row in shape.rows):
@@ -62,34 +63,35 @@ def looks_like_conll(sample: list[Line]) -> bool:
 
 def read_conll(options: ReadOptions) -> Iterator[Example]:
     options.require_layout("conll", "holds CoNLL columns, which are")
-    shape = _Shape.of(sample_lines(options))
+    shape = _Shape.of(sample(read_lines(options)))
     if not shape.rows:
         return
     has_header = options.header
     if has_header is None:
         names = _NAMES | known_names(options.wanted, {})
         has_header = shape.width > 1 and names.issuperset(map(name_key, shape.rows[0]))
+        if has_header:
+            options.note("took the first line for a header; --no-header-row reads it as a token")
     token_at, tag_at = _places(shape, has_header, options)
     reader = options.cell_reader()
     for sentence in _sentences(options, shape, has_header):
         example: Example = {"source": f"{options.path}:{sentence[0][0]}"}
-        example["tokens"] = [_token(cells[token_at]) for _, cells in sentence]
+        tokens = (cells[token_at] for _, cells in sentence)
+        example["tokens"] = [clean_text(word, "token") if word.strip() else word for word in tokens]
         if tag_at is not None:
             example["tags"] = [reader.label(cells[tag_at]) for _, cells in sentence]
             example["tag_sources"] = [f"{options.path}:{number}" for number, _ in sentence]
-        yield example
-
-
-def _token(cell: str) -> str:
-    return clean_text(cell, "token") if cell.strip() else cell
+        yield with_kept(example, options)
 
 
 def _places(shape: _Shape, has_header: bool, options: ReadOptions) -> tuple[int, int | None]:
-    counts = [row[0] for row in shape.rows[has_header : has_header + 2]] in (["1", "2"], ["0", "1"])
-    places = {
-        "text": int(counts and shape.width > 2),
-        "label": shape.tag_column() or shape.width - 1,
-    }
+    firsts = [row[0] for row in shape.rows[has_header:]]
+    counted = (
+        shape.width > 2 and firsts[:1] in (["0"], ["1"]) and all(map(_COUNT.fullmatch, firsts))
+    )
+    if counted and "text" not in options.columns:
+        options.note("the first column counts, so the second is read as tokens; see --text-column")
+    places = {"text": int(counted), "label": shape.tag_column() or shape.width - 1}
     names = [name_key(name) for name in shape.rows[0]] if has_header else []
     for role, name in options.columns.items():
         if role in places and name_key(name) in names:
@@ -131,7 +133,7 @@ def _sentences(
             )
         if not all(cell.strip() for cell in cells[1:]):
             raise InputError(f"{options.path}:{number}: a column is empty")
-        size += len(text) + 1
+        size += len(text)
         if size > limits.LINE_BYTES:
             raise InputError(
                 f"{options.path}:{sentence[0][0] if sentence else number}: the sentence is longer "
@@ -151,5 +153,5 @@ def _is_comment(cells: list[str], shape: _Shape) -> bool:
 
 
 def _cells(text: str, tabs: bool) -> list[str]:
-    text = text.strip(" \t")
+    text = text.strip(" \t\r\n")
     return [cell.strip(" ") for cell in text.split("\t")] if tabs else re.split(r"[ \t]+", text)

@@ -1,71 +1,84 @@
 """What a caller has said about a file, checked once."""
 
-import codecs
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from fastnn_client._files.columns import column_flag
+from fastnn_client._files.streams import COMPRESSED_SUFFIXES, STDIN, open_bytes, save_stdin
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.folding import fold
-from fastnn_client.processors._shared.file_columns import CellReader
+from fastnn_client.processors._shared.file_columns import CellReader, FileColumns
 from fastnn_client.processors._table import TASKS, processor_class
 
-FORMATS = ("json", "csv", "conll", "text", "parquet", "images")
-
-_FORMAT_SYNONYMS = {"jsonl": "json", "squad": "json", "coco": "json", "tsv": "csv", "txt": "text"}
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t"}
+# For a task that states no columns, these names only help to find a table's header.
+_ANY_COLUMNS = FileColumns(
+    inputs={"text": "text"},
+    label="label",
+    optional=("text", "label"),
+    whole_row=True,
+    keep_spaces=True,
+)
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class ReadOptions:
     """The arguments of `read_examples`, which describes them."""
 
     path: Path
     task: str
-    labels: bool | None = None
-    format: str | None = None
-    columns: Mapping[str, str] = field(default_factory=dict)
-    label_map: Mapping[str, str] = field(default_factory=dict)
-    separator: str | None = None
-    header: bool | None = None
-    skip_lines: int = 0
-    encoding: str | None = None
-    image_folder: Path | None = None
+    labels: bool | None
+    columns: Mapping[str, str]
+    label_map: Mapping[str, str]
+    separator: str | None
+    header: bool | None
+    skip_lines: int
+    encoding: str | None
+    image_folder: Path | None
+    keep: Sequence[str]
+    quotes: bool | None
+    sheet: str | None
+    frame: Any = None  # a DataFrame, given in place of a file
+    stated_rows: int = 0  # set by a reader whose format says how many there are
     _notes: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self.processor = processor_class(self.task)
-        if self.processor.file_columns is None:
-            raise InputError(f"{self.task} states no file_columns")
-        self.wanted = self.processor.file_columns
-        if self.format is not None:
-            self.format = _FORMAT_SYNONYMS.get(self.format.lower(), self.format.lower())
-            if self.format not in FORMATS:
-                raise InputError(
-                    f"unknown format {self.format!r}; the formats are {', '.join(FORMATS)}"
-                )
-        roles = self.wanted.roles
+        self.any_columns = self.processor.file_columns is None
+        self.wanted = wanted = self.processor.file_columns or _ANY_COLUMNS
+        self.needs_label = bool(self.labels and wanted.label and "label" not in wanted.optional)
+        self.columns = {
+            "label" if role == wanted.label_role else role: name
+            for role, name in self.columns.items()
+        }
         for role in self.columns:
-            if role not in roles:
+            if role not in wanted.roles and not self.any_columns:
                 raise InputError(
                     f"{self.task} reads no {role!r} column ({column_flag(role)}); "
-                    f"its columns are {', '.join(roles)}"
+                    f"its columns are {', '.join(map(wanted.role_name, wanted.roles))}"
                 )
         if self.separator is not None:
             self.separator = _SEPARATOR_NAMES.get(self.separator, self.separator)
-            if len(self.separator) != 1 or self.separator in '"\r\n':
+            if len(self.separator) != 1 or self.separator in '"\r\n\0':
                 raise InputError(f"the separator is one character or 'tab', not {self.separator!r}")
         if self.skip_lines < 0:
             raise InputError("the number of lines to skip cannot be negative")
-        if self.encoding is not None:
-            try:
-                "".encode(self.encoding)
-            except (LookupError, ValueError):
-                raise InputError(f"unknown encoding {self.encoding!r}") from None
-            self.encoding = codecs.lookup(self.encoding).name
-        self.label_map = {fold(name): to for name, to in self.label_map.items()}
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise InputError(f"unknown encoding {self.encoding!r}") from None
+        self.label_map = {fold(str(name)): to for name, to in self.label_map.items()}
+        self.file = save_stdin(self) if self.path == STDIN else self.path
+        self.path = Path("stdin") if self.path == STDIN else self.path
+        packed = self.path.suffix.lower() in COMPRESSED_SUFFIXES
+        self.suffix = Path(self.path.stem if packed else self.path).suffix.lower()
+
+    def open(self) -> AbstractContextManager[BinaryIO]:
+        return open_bytes(self.file, self.path)
 
     def cell_reader(self, typed: bool = True, *others: Path) -> CellReader:
         folders = [self.image_folder] if self.image_folder else [self.path.parent, *others]
@@ -73,18 +86,19 @@ class ReadOptions:
 
     def require_layout(self, layout: str, problem: str) -> None:
         """Refuse a special layout that holds another task's examples."""
-        if layout not in self.wanted.layouts:
+        if layout not in self.wanted.layouts and not self.any_columns:
             declared = {task: processor_class(task).file_columns for task in TASKS}
             suited = [task for task, its in declared.items() if its and layout in its.layouts]
             raise InputError(
                 f"{self.path} {problem} for {' or '.join(suited)}, but the task is {self.task}"
             )
 
-    def note(self, message: str) -> None:
-        """Log what was passed over, once however often the file is read."""
+    def note(self, message: str, line: int | None = None) -> None:
+        """Warn of a guess, the first time that it is made."""
         if message not in self._notes:
             self._notes.add(message)
-            logging.getLogger(__name__).warning(message)
+            where = self.path if line is None else f"{self.path}:{line}"
+            logging.getLogger(__name__).warning("%s: %s", where, message)
 
     def refuse_columns(self, kind: str) -> None:
         """Raise if columns were named for a format that has none, rather than ignore them."""

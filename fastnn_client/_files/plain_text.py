@@ -1,22 +1,22 @@
-"""One text a line, or one image's path."""
+"""One text a line, or one file's path."""
 
 from collections.abc import Iterator
 
 from fastnn_client._files.lines import filled, read_lines
 from fastnn_client._files.options import ReadOptions
-from fastnn_client._files.records import Example, build_example
+from fastnn_client._files.records import Example, example_builder
 from fastnn_client._values.errors import InputError
 
 
 def read_plain_text(options: ReadOptions) -> Iterator[Example]:
     options.refuse_columns("plain text")
-    role = options.wanted.main
-    missing = options.wanted.required(bool(options.labels))[1:]
+    wanted, path = options.wanted, str(options.path)
+    names, missing = list({wanted.main, "text"}), wanted.missing([wanted.main], options.needs_label)
+    build = example_builder(names, {wanted.main: 0}, options, options.cell_reader(typed=False))
     for number, line in filled(read_lines(options)):
         if missing:
-            lacking = "labels" if "label" in missing else f"{missing[0]}s"
             raise InputError(
-                f"{options.path} was read as plain text, which has no {lacking}; "
+                f"{path} was read as plain text, which has no {wanted.role_name(missing[-1])}s; "
                 "if it has columns, pass --format csv or --format conll"
             )
-        yield build_example({role: line.strip()}, f"{options.path}:{number}", options)
+        yield build([line.rstrip("\r\n")] * len(names), f"{path}:{number}")

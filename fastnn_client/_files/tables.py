@@ -1,57 +1,58 @@
-"""CSV, TSV and their kin."""
+"""CSV, TSV and their kin, and any other grid of cells."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
-from fastnn_client._files.column_kinds import is_number
-from fastnn_client._files.lines import read_lines, sample_lines
+from fastnn_client._files.lines import read_lines, sample
 from fastnn_client._files.options import ReadOptions
-from fastnn_client._files.records import Example, build_example
-from fastnn_client._files.rows import RowReader
-from fastnn_client._files.table_layout import Layout, best_cut, find_layout
+from fastnn_client._files.records import Example, example_builder
+from fastnn_client._files.rows import Row
+from fastnn_client._files.table_layout import Head, Layout, best_split, find_layout
 from fastnn_client._values.errors import InputError
-from fastnn_client._values.folding import fold
 
 
 def read_table(options: ReadOptions) -> Iterator[Example]:
-    cut = best_cut(sample_lines(options), options)
-    if not cut.rows:
-        return
-    layout = find_layout(cut, options)
-    width = len(layout.columns)
-    lines = (line for line in read_lines(options) if line[0] >= layout.first_line)
-    for number, cells in RowReader(layout.separator, partial(_is_row, layout)).rows(lines, width):
-        # The header comes again where files were joined.
-        if not any(cells) or cells[:width] == layout.names:
-            continue
-        source = f"{options.path}:{number}"
-        if len(cells) < width or any(cells[width:]):
-            raise InputError(f"{source}: {_misfit(cells, number, layout)}")
-        values = {role: cells[place] for role, place in layout.roles.items()}
-        yield build_example(values, source, options, typed=False)
+    reader, head = best_split(options)
+    if head.rows:
+        layout = find_layout(head, options)
+        lines = (line for line in read_lines(options) if line[0] >= layout.first_line)
+        rows = reader.rows(lines, len(layout.names))
+        yield from _examples(rows, layout, options, reader.separator)
 
 
-def _is_row(layout: Layout, cells: list[str]) -> bool:
-    if layout.separator == "\t":  # prose has commas, but hardly ever a tab
-        return len(cells) == len(layout.columns)
-    if len(cells) != len(layout.columns):
-        return False
-    signs = [
-        is_number(cells[place]) if column.numeric else fold(cells[place]) in column.counts
-        for place, column in enumerate(layout.columns)
-        if column.numeric
-        or place == layout.roles.get("label")
-        or (column.categorical and place not in layout.roles.values())
-    ]
-    return bool(signs) and all(signs)
+def read_grid(rows: Iterator[Row], options: ReadOptions) -> Iterator[Example]:
+    """Read rows that are cut already, such as a spreadsheet's. They may lack empty last cells."""
+    first = sample(rows)
+    if (head := Head.of(first, options)).rows:
+        layout = find_layout(head, options)
+        whole = (
+            (number, cells + [""] * (len(layout.names) - len(cells)))
+            for number, cells in chain(first, rows)
+            if number >= layout.first_line
+        )
+        yield from _examples(whole, layout, options, None)
 
 
-def _misfit(cells: list[str], number: int, layout: Layout) -> str:
-    problem = f"the row has {len(cells)} cell(s) where the table has {len(layout.columns)}"
-    if len(cells) > len(layout.columns):
-        problem += f"; a cell that holds {layout.separator!r} needs double quotes around it"
-    if layout.names is None:
-        if number == layout.first_line:
-            problem += "; pass over a title with --skip-lines N"
-        problem += "; read whole lines with --format text, or set --separator"
-    return problem
+def _examples(
+    rows: Iterable[Row], layout: Layout, options: ReadOptions, separator: str | None
+) -> Iterator[Example]:
+    names, width, path = layout.names, len(layout.names), str(options.path)
+    build = example_builder(names, layout.roles, options, options.cell_reader(typed=False))
+    for number, cells in rows:
+        if (first := cells[0].strip()) == names[0] or not first:
+            stripped = [cell.strip() for cell in cells]
+            if not any(stripped):
+                continue
+            if layout.has_header and stripped[:width] == names:
+                options.note("skipped a repeat of the header, as in files that were joined", number)
+                continue
+        if len(cells) != width and (len(cells) < width or "".join(cells[width:]).strip()):
+            problem = f"the row has {len(cells)} cell(s) where the table has {width}"
+            if separator and len(cells) > width:
+                problem += f"; a cell that holds {separator!r} needs double quotes around it"
+            if not layout.has_header and number == layout.first_line:
+                problem += "; pass over a title with --skip-lines N"
+            if separator and not layout.has_header:
+                problem += "; read whole lines with --format text, or set --separator"
+            raise InputError(f"{path}:{number}: {problem}")
+        yield build(cells, f"{path}:{number}")

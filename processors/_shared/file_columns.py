@@ -1,7 +1,7 @@
 """How a task tells the file readers which columns it takes."""
 
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,7 @@ class FileColumns:
             The role `text_pair` is also found by the usual pairs of names.
         label: The usual names of the label's column. Empty where the task has no label.
         label_role: The task's own word for its label, by which a flag may also name the column.
-        optional: The inputs that an example may lack.
+        optional: The inputs that an example may lack, and `label` if `target` can do without.
         needed_to_score: The optional inputs that a labelled example must have.
         instead: Roles, with their usual names, of which one replaces all the inputs where a file
             lacks those, as `input_ids` replaces a text.
@@ -68,11 +68,15 @@ class FileColumns:
         label = {"label": self.label} if self.label else {}
         return {**self.inputs, **self.instead, **label, "id": ID_NAMES}
 
-    def required(self, labelled: bool) -> list[str]:
-        """The roles that a file must have."""
+    def role_name(self, role: str) -> str:
+        return self.label_role if role == "label" else role
+
+    def missing(self, found: Collection[str], labelled: bool) -> list[str]:
+        """The roles that a file must have, and that are not among those `found`."""
         optional = set(self.optional) - set(self.needed_to_score if labelled else ())
-        roles = [role for role in self.inputs if role not in optional]
-        return [*roles, "label"] if labelled and self.label else roles
+        replaced = any(role in found for role in self.instead)
+        roles = [] if replaced else [role for role in self.inputs if role not in optional]
+        return [role for role in roles + ["label"] * labelled if role not in found]
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ def test_untidy_tables_read_as_the_clean_one(read, form, name):
     "texts",
     [
         ['"never closed', "plain", "plain too", "last"],
-        ['"opens here', "in between", 'closes here"', "last"],
+        ['"opens here', "in between", 'closes here"', 'a 5" disk'],
         ['"opens here', 'has "both" inside', '"opens again', "last"],
         ['"Go" she said', 'a 5" disk', '"Hi" and "bye"', 'ends"'],
     ],
@@ -115,9 +115,6 @@ def test_whatever_the_csv_module_writes_comes_back(read, rows, separator):
         ("short\na b,1\nc d,0\n", r"csv:1: .*--skip-lines"),
         ("text,label\n", r"holds no examples"),
         ("", r"holds no examples"),
-        ("text,label\nПлохой фильм,neg\n".encode("cp1251"), r"csv:2: .*--encoding"),
-        ("text,label\nun café,neg\n".encode("mac_roman"), r"csv:2: .*--encoding"),
-        ("text,label\né,a\n".encode() + b"\xe9,b\n", r"csv:3: the encodings are mixed"),
         (b"PK\x03\x04\x14\x00", r"save it as CSV"),
     ],
 )

@@ -1,0 +1,60 @@
+"""Finding a file, and opening its bytes."""
+
+import bz2
+import gzip
+import lzma
+import os
+import shutil
+import sys
+import tempfile
+import weakref
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from fastnn_client._values.errors import InputError
+
+STDIN = Path("-")
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz")
+
+_OPENERS: dict[bytes, Callable[..., Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ\0": lzma.open,
+    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
+}
+
+
+def existing_path(given: str | os.PathLike[str]) -> Path:
+    path = Path(given)
+    if path != STDIN and not path.exists():
+        names = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+        close = get_close_matches(path.name, names, n=1, cutoff=0.75)
+        advice = f"; did you mean {path.with_name(close[0])}?" if close else ""
+        raise InputError(f"there is no file or folder {path}{advice}")
+    if not (path == STDIN or path.is_file() or path.is_dir()):
+        raise InputError(f"{path} is a pipe or a device; save it to a file, or pipe it in as -")
+    return path
+
+
+def save_stdin(owner: object) -> Path:
+    """A copy of standard input that can be read twice, and lasts as long as `owner`."""
+    with tempfile.NamedTemporaryFile(prefix="fastnn-", delete=False) as copy:
+        weakref.finalize(owner, Path(copy.name).unlink, missing_ok=True)
+        shutil.copyfileobj(sys.stdin.buffer, copy)
+    return Path(copy.name)
+
+
+@contextmanager
+def open_bytes(file: Path, name: Path) -> Iterator[BinaryIO]:
+    """Open a file, unpacked if it is compressed. Errors call it `name`."""
+    try:
+        with file.open("rb") as raw:
+            start = raw.peek(10)
+            opener = next((_OPENERS[key] for key in _OPENERS if start.startswith(key)), nullcontext)
+            with opener(raw) as stream:
+                yield stream
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise InputError(f"{name} cannot be read: {error}") from None
