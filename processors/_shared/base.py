@@ -97,6 +97,7 @@ class Processor(Generic[ResultT]):
         batch_rows: The rows in a request of `predict` or `evaluate`. The default is only where a
             run starts, but a number that you set is never exceeded.
         batch_tokens: The tokens in such a request, padding included.
+        max_batch_tokens: The most tokens, however fast larger requests would be.
         sent_as: How `predict` and `evaluate` send rows. With `request` they are padded into
             batches. With `generate` or `speak` each row is the keywords of one such call, and
             with `sequence` an example's rows are the steps of one sequence.
@@ -113,6 +114,7 @@ class Processor(Generic[ResultT]):
     pad_widths: Sequence[int] = ()
     batch_rows: int = 64
     batch_tokens: int = 1024
+    max_batch_tokens: int | None = None
     sent_as: Literal["request", "generate", "speak", "sequence"] = "request"
     file_columns: ClassVar[FileColumns | None] = None
     export_recipe: ClassVar[ExportRecipe] = ExportRecipe()

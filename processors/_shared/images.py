@@ -28,6 +28,7 @@ from fastnn_client.processors._shared.image_decoding import (
     without_warnings,
 )
 from fastnn_client.processors._shared.labels import CheckpointLabels, Labels
+from fastnn_client.processors._shared.resize_and_scale import ResizeAndScale
 from fastnn_client.processors._shared.served_checkpoint import check_image_processor
 from fastnn_client.processors._shared.stages import overrides
 
@@ -45,6 +46,8 @@ class ImageProcessor(Processor[ResultT]):
     bare_key = "image"
     single_row = True
     _file_input: tuple[str, str] | None = None  # its name and datatype, if the model decodes
+    _settings_seen = ""
+    _fast_steps: ResizeAndScale | None = None
 
     def __init__(self, image_processor: Any, *, labels: Sequence[str] | Mapping[int, str]) -> None:
         self.image_processor = image_processor
@@ -90,6 +93,10 @@ class ImageProcessor(Processor[ResultT]):
         return fitted
 
     def encode_batch(self, examples: Sequence[Mapping[str, Any]]) -> list[Row]:
+        settings = repr(getattr(self.image_processor, "__dict__", None))  # a caller may edit them
+        if settings != self._settings_seen:
+            self._fast_steps = ResizeAndScale.like(self.image_processor)
+            self._settings_seen = settings
         threads = 1 if get_worker_info() else min(len(examples), os.cpu_count() or 1, _MOST_THREADS)
         if threads < 2:
             return list(map(self._encode_image, examples))
@@ -112,6 +119,8 @@ class ImageProcessor(Processor[ResultT]):
         """The model's inputs for one image, without a batch axis."""
         if self.image_processor is None:
             return {"pixel_values": np.asarray(image, np.float32).transpose(2, 0, 1) / 255}
+        if self._fast_steps:
+            return {"pixel_values": self._fast_steps(image)}
         try:
             inputs = self.image_processor(image, return_tensors="np")
         except ValueError as error:
