@@ -15,11 +15,13 @@ nav:
   - Requests:
       - batches.md
       - streaming.md
+      - deployments.md
       - production.md
       - performance.md
   - Datasets:
       - processors.md
       - vision.md
+      - generation.md
       - evaluation.md
       - files.md
       - reports.md

@@ -5,18 +5,19 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmarks import evaluations, reporting, startup, transfers
+from benchmarks import evaluations, reporting, startup, throughput, transfers
 from benchmarks.measuring import Results
 
 _ROUNDS = 9
 _ROUNDS_OF_LONG_WORK = 3
-_WORKS = ("small", "large", "in_flight", "strings", "stream", "questions", "growth", "startup")
+_TRANSFERS = ("small", "large", "in_flight", "strings", "stream")
+_WORKS = (*_TRANSFERS, *throughput.WORKS, "questions", "growth", "startup")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("--only", action="append", choices=_WORKS, help="repeatable")
-    parser.add_argument("--rounds", type=int, help="default: 9, or 3 of questions and growth")
+    parser.add_argument("--rounds", type=int, help="default: 9, or 3 of whole runs")
     parser.add_argument("--xquad", type=Path, help="xquad.en.json; questions needs it")
     parser.add_argument("--every", type=int, default=3, help="take every nth question")
     parser.add_argument("--chart", type=Path, help="a PNG to write")
@@ -26,7 +27,8 @@ def main() -> None:
 
     short, long = flags.rounds or _ROUNDS, flags.rounds or _ROUNDS_OF_LONG_WORK
     works: dict[str, Callable[[], Results]] = {
-        **{name: partial(getattr(transfers, name), short) for name in _WORKS[:5]},
+        **{name: partial(getattr(transfers, name), short) for name in _TRANSFERS},
+        **{name: partial(work, long) for name, work in throughput.WORKS.items()},
         "questions": partial(evaluations.questions, long, flags.xquad, flags.every),
         "growth": partial(evaluations.growth, long),
         "startup": partial(startup.startup, short),

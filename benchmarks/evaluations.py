@@ -16,7 +16,7 @@ from fastnn_client import LocalTriton
 
 _MODEL = "distilbert-squad"
 _CHECKPOINT = "distilbert/distilbert-base-cased-distilled-squad"
-_FEW_TEXTS = 10_000
+_FEW_TEXTS = 30_000
 
 
 def questions(rounds: int, path: Path, every: int) -> Results:

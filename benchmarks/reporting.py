@@ -16,14 +16,17 @@ _CHARTED = {
 
 
 def costs_table(work: str, results: Results) -> str:
-    notes = list(next(iter(results.values()))[0].notes)
+    notes = list(dict.fromkeys(note for rounds in results.values() for note in rounds[0].notes))
     rows = [
         [
             name,
             _spread([one.wall_ms for one in rounds]),
             _spread([one.cpu_ms for one in rounds]),
             _spread([one.added_mb for one in rounds]) if rounds[0].peak_mb else "",
-            *(_spread([one.notes[note] for one in rounds]) for note in notes),
+            *(
+                _spread([one.notes[note] for one in rounds]) if note in rounds[0].notes else ""
+                for note in notes
+            ),
         ]
         for name, rounds in results.items()
     ]

@@ -48,7 +48,18 @@ def _leaner(work: str, title: str, kind: str, most: float) -> Target:
     return Target(work, title, "cpu_ms", f"ours, {kind}", f"tritonclient, {kind}", most=most)
 
 
-_SIZES = "100,000 texts", "10,000 texts"
+_SIZES = "300,000 texts", "30,000 texts"
+_SERVERS = {
+    "free": "the free model",
+    "sleeping": "the sleeping model",
+    "distant": "the same, 20 ms away",
+}
+_TASKS = {
+    "tagging": "Tagging",
+    "embeddings": "Embeddings",
+    "answers": "Question answering",
+    "images": "Image classification",
+}
 TARGETS = [
     *_faster("small", "One small request: speed over tritonclient's", "tritonclient", 1),
     *_faster("large", "19 MB: speed over tritonclient's", "tritonclient", 1.6),
@@ -63,6 +74,48 @@ TARGETS = [
     *_faster("in_flight", "map, 4 in flight: speed over a plain loop's", "a plain loop", 3.7),
     *(_leaner("strings", "4,096 strings", kind, 0.7) for kind in ("HTTP", "gRPC")),
     _leaner("stream", "3,000 chunks", "gRPC", 1),
+    *(
+        Target(
+            f"texts_{server}",
+            f"predict, {where}: speed over {peer}'s",
+            "wall_ms",
+            peer,
+            "ours",
+            least,
+        )
+        for peer, least in (("a tuned script", 1.2), ("the best of a grid", 0.9))
+        for server, where in _SERVERS.items()
+    ),
+    Target(
+        "texts_cpu",
+        "predict, DistilBERT on the CPU: speed over the best of a grid's",
+        "wall_ms",
+        "the best of a grid",
+        "ours",
+        0.9,
+    ),
+    Target(
+        "tokenized",
+        "evaluate, tokenized: speed over a DataLoader's",
+        "wall_ms",
+        "a DataLoader",
+        "ours",
+        1.5,
+    ),
+    *(
+        Target(
+            work, f"{title}: speed over a tuned script's", "wall_ms", "a tuned script", "ours", 1
+        )
+        for work, title in _TASKS.items()
+    ),
+    Target(
+        "csv",
+        "fastnn eval on a CSV: speed over evaluate's in memory",
+        "wall_ms",
+        "in memory",
+        "fastnn eval",
+        0.7,
+    ),
     Target(
         "questions",
         "XQuAD: speed over FastNN's recipe",

@@ -54,10 +54,7 @@ class Budget:
             raise InputError("batch_tokens and batch_rows must each be at least 1")
         exact = max((i.shape[0] for i in spec.inputs if len(i.shape) > 1), default=0)
         exact = max(exact, 0) if not spec.max_batch_size else 0
-        own = processor.max_batch_rows
-        if _set_by_user(processor, "batch_rows"):
-            own = processor.batch_rows
-        limits = [limit for limit in (own, spec.max_batch_size) if limit]
+        limits = [limit for limit in (processor.max_batch_rows, spec.max_batch_size) if limit]
         most_rows = min(limits, default=processor.batch_rows if fixed else _MOST_ROWS)
         return cls(
             rows=min(processor.batch_rows, most_rows),
@@ -68,7 +65,7 @@ class Budget:
             else getattr(processor, "max_batch_tokens", None) or float("inf"),
             fixed=fixed or bool(exact),
             exact_rows=exact,
-            width=lambda length: max(length, processor.fixed_width or 0),
+            width=processor.padded_width,
         )
 
     def rows_at(self, scale: float, length: int) -> int:

@@ -18,10 +18,12 @@ from fastnn_client._predictions.prediction_lines import Record, plain
 from fastnn_client._predictions.saved import CONTINUES
 from fastnn_client._rules.containers import snapshot
 from fastnn_client._values.errors import InputError
+from fastnn_client._values.version_record import served_record
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.tensors import TensorScores, is_classification
 from fastnn_client.processors._shared.classification import judge_logits
 from fastnn_client.processors._shared.example_errors import LABEL_KEYS
+from fastnn_client.processors._shared.next_token import NextToken
 
 _REQUESTS_AT_FIRST = 4
 
@@ -32,6 +34,7 @@ class _Note(NamedTuple):
     number: int
     target: Any
     fingerprint: str
+    input_ids: Any = None
 
     @property
     def rows(self) -> int:
@@ -50,6 +53,7 @@ class BatchScorer:
         self.sender = Sender(
             client, pin_version(client), concurrency, outputs, least=_REQUESTS_AT_FIRST
         )
+        self._next_token = NextToken(served_record(client).architecture)
         self._fingerprint = fingerprinter(None)
 
     def default_metrics(self) -> Mapping[str, Metric]:
@@ -62,7 +66,8 @@ class BatchScorer:
         with closing(self.sender.send(jobs, lambda job: f"batch {job.note.number} failed")) as done:
             for job, answer in done:
                 (output,) = answer.outputs.values()
-                outcome = _outcome(job.note, output)
+                output, target = self._next_token.align(job.note.input_ids, output, job.note.target)
+                outcome = _outcome(job.note._replace(target=target), output)
                 outcome.lines = _lines(job.note.number, outcome) if saving else ()
                 advance(1)
                 yield [outcome]
@@ -84,9 +89,10 @@ class BatchScorer:
 
     def _job(self, number: int, batch: Any) -> Job:
         inputs, target = _separate(number, batch)
-        return Job(
-            "request", snapshot(inputs), note=_Note(number, target, self._fingerprint(batch))
-        )
+        inputs = snapshot(inputs)
+        ids = inputs.get("input_ids") if isinstance(inputs, dict) else inputs[0]
+        ids = ids if isinstance(ids, torch.Tensor) and not ids.is_floating_point() else None
+        return Job("request", inputs, note=_Note(number, target, self._fingerprint(batch), ids))
 
 
 def _lines(number: int, outcome: Outcome) -> list[Record]:
@@ -114,7 +120,7 @@ def _only_output(client: FastNNClient) -> str:
 
 
 def _outcome(note: _Note, output: Any) -> Outcome:
-    number, target, fingerprint = note
+    number, target, fingerprint, _ = note
     if isinstance(target, torch.Tensor) and target.ndim == 0:  # an example without a batch axis
         output, target = output[None], target[None]
     if isinstance(target, torch.Tensor | list) and output.shape[:1] != (len(target),):

@@ -14,6 +14,7 @@ from fastnn_client._values.errors import InputError
 from fastnn_client.processors._shared.base import Processor
 from fastnn_client.processors._shared.batches import Batch, Row
 from fastnn_client.processors._shared.example_errors import blame, name_example
+from fastnn_client.processors._shared.loading import for_scoring
 from fastnn_client.processors._shared.stages import (
     Decoder,
     encode_example,
@@ -42,7 +43,10 @@ class Item:
 
 
 class Pipeline:
-    """Encodes, sends and decodes in one thread, overlapped with the calls in flight."""
+    """Encodes, sends and decodes in one thread, overlapped with the calls in flight.
+
+    `scored` are the examples of an evaluation. The other arguments are as for `evaluate`.
+    """
 
     def __init__(
         self,
@@ -52,6 +56,7 @@ class Pipeline:
         concurrency: int | None = None,
         batch_tokens: int | None = None,
         output: str | None = None,
+        scored: Any = None,
     ) -> None:
         require_blocking(client)
         if not isinstance(processor, Processor):
@@ -59,7 +64,10 @@ class Pipeline:
                 f"expected a processor after the examples, not {type(processor).__name__}"
             )
         version = pin_version(client)  # first, so that the processor sees the one that will answer
-        self.processor = processor = processor.for_model(client)
+        processor = processor.for_model(client)
+        if scored is not None:
+            processor = for_scoring(processor, processor.as_examples(scored))
+        self.processor = processor
         self.budget = Budget.of(client.spec, processor, batch_tokens)
         self._batches = processor.sent_as == "request"
         # A processor with its own process_output_batch decodes here as it does by hand. That

@@ -90,7 +90,7 @@ def make_scorer(
 ) -> tuple[Scorer, Any]:
     """What runs the model, and the data as it takes them."""
     if processor is not None:
-        pipeline = Pipeline(client, processor, **options)
+        pipeline = Pipeline(client, processor, scored=examples, **options)
         return ExampleScorer(pipeline), pipeline.processor.as_examples(examples)
     if options["batch_tokens"] is not None:
         raise InputError("batch_tokens needs a processor: a loader's batches go as they are")

@@ -52,6 +52,9 @@ def _as_rows(encoded: Any, index: int) -> list[Row]:
     if type(encoded) is Row:
         encoded.index = index
         return [encoded]
+    if type(encoded) is list and len(encoded) == 1 and type(encoded[0]) is Row:
+        encoded[0].index = index
+        return encoded
     made = [encoded] if isinstance(encoded, Mapping) else list(encoded or ())
     if not made or not all(isinstance(row, Mapping) for row in made):
         raise InputError("encode must give a dict of inputs, or a list of such dicts")

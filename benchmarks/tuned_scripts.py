@@ -1,0 +1,141 @@
+"""What a careful user writes with tritonclient: sorted texts, large batches, 8 calls in flight."""
+
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks.clients import ByHand
+
+_IN_FLIGHT = 8
+_INPUTS = ("input_ids", "attention_mask")
+
+
+def replies(hand: ByHand, batches: Iterable[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
+    """Each batch's note with its outputs, in order."""
+    waiting: deque[tuple[Any, Future[Any]]] = deque()
+
+    def settle(future: Future[Any], result: Any, error: Exception | None) -> None:
+        future.set_exception(error) if error else future.set_result(result)
+
+    def oldest() -> tuple[Any, Any]:
+        note, future = waiting.popleft()
+        return note, [future.result().as_numpy(name) for name in hand.names]
+
+    for note, batch in batches:
+        waiting.append((note, Future()))
+        hand.client.async_infer(hand.model, hand.inputs(batch), partial(settle, waiting[-1][1]))
+        if len(waiting) == _IN_FLIGHT:
+            yield oldest()
+    while waiting:
+        yield oldest()
+
+
+def _tokenized(
+    tokenizer: Any, columns: Sequence[Sequence[str]], rows: int, **options: Any
+) -> Iterator[tuple[Any, Any]]:
+    order = np.argsort([len(text) for text in columns[-1]], kind="stable").tolist()
+    options = {"truncation": True, "padding": True, "return_tensors": "np", **options}
+    for start in range(0, len(order), rows):
+        own = order[start : start + rows]
+        encoded = tokenizer(*([column[i] for i in own] for column in columns), **options)
+        yield (own, encoded), {name: encoded[name] for name in _INPUTS}
+
+
+def _softmax(logits: Any) -> Any:
+    raised = np.exp(logits - logits.max(-1, keepdims=True))
+    return raised / raised.sum(-1, keepdims=True)
+
+
+def classify(hand: ByHand, tokenizer: Any, texts: Sequence[str]) -> Any:
+    scores = np.empty((len(texts), 2), np.float32)
+    for (own, _), (logits,) in replies(hand, _tokenized(tokenizer, [texts], 256)):
+        scores[own] = _softmax(logits)
+    return scores.argmax(1)
+
+
+def embed(hand: ByHand, tokenizer: Any, texts: Sequence[str]) -> Any:
+    vectors = np.empty((len(texts), 384), np.float32)
+    for (own, _), (pooled,) in replies(hand, _tokenized(tokenizer, [texts], 256)):
+        vectors[own] = pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
+    return vectors
+
+
+def tag(hand: ByHand, tokenizer: Any, texts: Sequence[str]) -> list[list[tuple[Any, ...]]]:
+    """The entities of each text, from the tags O, B and I of each word's first token."""
+    found: list[Any] = [None] * len(texts)
+    for (own, encoded), (logits,) in replies(hand, _tokenized(tokenizer, [texts], 256)):
+        tags, scores = logits.argmax(-1).tolist(), _softmax(logits).max(-1).tolist()
+        for index, encoding, *row in zip(own, encoded.encodings, tags, scores, strict=True):
+            spans: list[list[Any]] = []
+            previous, inside = None, False
+            for word, (start, end), kind, score in zip(
+                encoding.word_ids, encoding.offsets, *row, strict=True
+            ):
+                if word is None:
+                    continue
+                if word != previous:
+                    if kind == 1 or (kind == 2 and not inside):
+                        spans.append([start, end, []])
+                    inside = kind > 0
+                    if inside:
+                        spans[-1][2].append(score)
+                if inside:
+                    spans[-1][1] = end
+                previous = word
+            found[index] = [(texts[index][a:b], a, b, sum(s) / len(s)) for a, b, s in spans]
+    return found
+
+
+def answer(hand: ByHand, tokenizer: Any, pairs: Sequence[tuple[str, str]]) -> list[tuple[Any, ...]]:
+    """Each answer's text and best logit. The contexts fit one window, so it makes no others."""
+    found: list[Any] = [None] * len(pairs)
+    columns = list(zip(*pairs, strict=True))
+    for (own, encoded), (starts, ends) in replies(hand, _tokenized(tokenizer, columns, 64)):
+        for index, encoding, start, end in zip(own, encoded.encodings, starts, ends, strict=True):
+            owners = encoding.sequence_ids
+            first = owners.index(1)
+            last = first + owners.count(1)
+            likely = (np.argsort(-logits[first:last])[:20] + first for logits in (start, end))
+            begins, stops = likely
+            lengths = stops[None] - begins[:, None]
+            sums = start[begins][:, None] + end[stops][None]
+            sums[(lengths < 0) | (lengths >= 30)] = -np.inf
+            row, column = divmod(int(sums.argmax()), len(stops))
+            span = (
+                encoding.token_to_chars(begins[row])[0],
+                encoding.token_to_chars(stops[column])[1],
+            )
+            found[index] = pairs[index][1][span[0] : span[1]], float(sums[row, column])
+    return found
+
+
+def classify_images(hand: ByHand, image_processor: Any, paths: Sequence[str]) -> Any:
+    from PIL import Image
+
+    def pixels(path: str) -> Any:
+        with Image.open(path) as image:
+            return image_processor(image.convert("RGB"), return_tensors="np")["pixel_values"][0]
+
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        batches = (
+            (None, {"pixel_values": np.stack(list(threads.map(pixels, paths[start : start + 16])))})
+            for start in range(0, len(paths), 16)
+        )
+        scores = [_softmax(logits) for _, (logits,) in replies(hand, batches)]
+    return np.concatenate(scores).argmax(1)
+
+
+def accuracy(hand: ByHand, tokenizer: Any, dataset: Any) -> float:
+    from torch.utils.data import DataLoader
+    from transformers import DataCollatorWithPadding
+
+    collate = DataCollatorWithPadding(tokenizer, return_tensors="np")
+    loader = DataLoader(dataset, batch_size=256, collate_fn=collate)
+    batches = ((batch["labels"], {name: batch[name] for name in _INPUTS}) for batch in loader)
+    right = sum(int((out.argmax(1) == labels).sum()) for labels, (out,) in replies(hand, batches))
+    return 100 * right / len(dataset)
