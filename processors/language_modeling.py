@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,11 +19,13 @@ from fastnn_client.metrics.perplexity import Perplexity, perplexity
 from fastnn_client.processors._shared.base import Described, Verdict
 from fastnn_client.processors._shared.batches import Row, as_array, find_output, require_numbers
 from fastnn_client.processors._shared.cells import as_list, exact_text
+from fastnn_client.processors._shared.checkpoints import position_limit, token_limit
 from fastnn_client.processors._shared.dummy_inputs import takes
 from fastnn_client.processors._shared.example_errors import echo_inputs, require_text
 from fastnn_client.processors._shared.export_recipe import CheckpointFacts, ExportRecipe
 from fastnn_client.processors._shared.file_columns import TEXT_NAMES, CellReader, FileColumns
 from fastnn_client.processors._shared.text import TextProcessor
+from fastnn_client.processors._shared.tokenizing import encode_texts
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -32,9 +35,12 @@ Ids = NDArray[np.int64]
 _TOKEN_SCORES = ("token_logprobs", "token_is_greedy")
 _TOKEN_COLUMNS = ("input_ids", "attention_mask")
 _LOGITS = ("logits", "context_logits")
-_LOGITS_BYTES = 256 * 2**20  # in one reply, unless a single row is larger
+# The most logits for one request, unless a single row has more.
+_REPLY_LOGITS_BYTES, _SERVER_LOGITS_BYTES = 256 * 2**20, 2**30
+_UNSTATED_LENGTH = 2048  # as in lm-evaluation-harness
 # TensorRT-LLM scores a prompt only on the way to generating a token.
 _TENSORRT_LLM_INPUTS = {"return_context_logits": True, "request_output_len": 1, "max_tokens": 1}
+_WORD_LISTS = ("stop_words", "bad_words")  # its older ensembles require them
 
 
 @dataclass(frozen=True)
@@ -124,6 +130,7 @@ class LanguageModelingProcessor(TextProcessor[Likelihood]):
         tokenizer: A fast tokenizer.
         max_length: The most tokens that the model reads at once. Left out, its limit.
         overlap: The tokens of each window that the next reads again as context.
+        pad_widths: The widths to which batches are padded, for a server that joins requests.
     """
 
     task = "language-modeling"
@@ -140,8 +147,15 @@ class LanguageModelingProcessor(TextProcessor[Likelihood]):
         max_batch_size=8,  # the server still holds the logits
     )
 
-    def __init__(self, tokenizer: Any, *, max_length: int | None = None, overlap: int = 0) -> None:
-        super().__init__(tokenizer, max_length=max_length)
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        max_length: int | None = None,
+        overlap: int = 0,
+        pad_widths: Sequence[int] = (),
+    ) -> None:
+        super().__init__(tokenizer, max_length=max_length, pad_widths=pad_widths)
         starts = [n for n in (tokenizer.bos_token_id, tokenizer.eos_token_id) if n is not None]
         if not starts:
             raise InputError(
@@ -165,6 +179,14 @@ class LanguageModelingProcessor(TextProcessor[Likelihood]):
             )
 
     @classmethod
+    def _load(cls, checkpoint: str | os.PathLike[str], trust_remote_code: bool) -> tuple[Any, Any]:
+        tokenizer, config = super()._load(checkpoint, trust_remote_code)
+        # A perplexity depends on the window, so this takes the harness's: the config's limit first.
+        limit = position_limit(config.get_text_config()) or token_limit(tokenizer)
+        tokenizer.model_max_length = limit or _UNSTATED_LENGTH
+        return tokenizer, config
+
+    @classmethod
     def from_client(cls, client: Described, **options: Any) -> Self:
         require_scoring_model(client)  # before a checkpoint is asked for in vain
         return super().from_client(client, **options)
@@ -178,44 +200,47 @@ class LanguageModelingProcessor(TextProcessor[Likelihood]):
     def for_model(self, client: Described) -> Self:
         require_scoring_model(client)
         fitted = super().for_model(client)
-        fitted._inputs, outputs = set(fitted._shapes), _output_names(client)
+        optional = {declared.name for declared in client.spec.inputs if declared.optional}
+        fitted._inputs = set(fitted._shapes) - (optional & set(_WORD_LISTS))
+        outputs = _output_names(client)
         fitted._scored_by_server = outputs >= set(_TOKEN_SCORES)
-        if fitted._scored_by_server:
-            if fitted.fixed_width:
-                fitted.max_length = min(fitted.max_length, fitted.fixed_width - 1)
-        elif "context_logits" in outputs:
+        if fitted._scored_by_server and fitted.fixed_width:
+            fitted.max_length = min(fitted.max_length, fitted.fixed_width - 1)
+        if "context_logits" in outputs:
             fitted.max_batch_rows = 1  # TensorRT-LLM takes no padding, and batches by itself
-        else:
-            row_bytes = 4 * self._vocabulary * fitted.max_length
-            fitted.max_batch_rows = max(1, _LOGITS_BYTES // row_bytes)
+            fitted.pad_widths = ()
+        logits_bytes = _SERVER_LOGITS_BYTES if fitted._scored_by_server else _REPLY_LOGITS_BYTES
+        fitted.max_batch_tokens = logits_bytes // (4 * self._vocabulary)
         fitted._check_overlap()
         return fitted
 
-    def encode(self, example: Mapping[str, Any]) -> list[Row]:
-        context, ids = self._read_tokens(example)
-        return [self._window_row(window) for window in self._cut_windows(context, ids)]
+    def encode_batch(self, examples: Sequence[Mapping[str, Any]]) -> list[list[Row]]:
+        texts = [require_text(one, "text") for one in examples if one.get("input_ids") is None]
+        encodings, encoded = encode_texts(self._backend, texts), []
+        for example in examples:
+            if example.get("input_ids") is None:
+                ids = np.array(next(encodings).ids, np.int64)
+            else:
+                ids = self._unmasked_ids(example)
+            windows = self._cut_windows(*self._with_context(example, ids))
+            encoded.append(list(map(self._window_row, windows)))
+        return encoded
 
-    def _read_tokens(self, example: Mapping[str, Any]) -> tuple[Ids, Ids]:
+    def _unmasked_ids(self, example: Mapping[str, Any]) -> Ids:
+        ids = self._checked_ids(example, "input_ids")
+        if example.get("attention_mask") is None:
+            return ids
+        mask = as_array("attention_mask", example["attention_mask"])
+        if mask.shape != ids.shape:
+            raise InputError("its attention_mask and input_ids differ in length")
+        return ids.compress(mask != 0)
+
+    def _with_context(self, example: Mapping[str, Any], ids: Ids) -> tuple[Ids, Ids]:
         """The context, and the tokens to score."""
-        if example.get("input_ids") is None:
-            ids = self._text_ids(require_text(example, "text"))
-        else:
-            ids = self._checked_ids(example, "input_ids")
-            if example.get("attention_mask") is not None:
-                mask = as_array("attention_mask", example["attention_mask"])
-                if mask.shape != ids.shape:
-                    raise InputError("its attention_mask and input_ids differ in length")
-                ids = ids[mask != 0]
         if example.get("context_ids") is not None and len(example["context_ids"]):
             return self._checked_ids(example, "context_ids"), ids
         has_start = len(ids) and ids[0] == self.start_token_id
         return np.array([self.start_token_id], np.int64), ids[1:] if has_start else ids
-
-    def _text_ids(self, text: str) -> Ids:
-        try:
-            return np.array(self._backend.encode(text, add_special_tokens=False).ids, np.int64)
-        except TypeError as error:
-            raise InputError("its text is not valid Unicode: it holds a lone surrogate") from error
 
     def _checked_ids(self, example: Mapping[str, Any], key: str) -> Ids:
         ids = as_array(key, example[key])
@@ -247,7 +272,7 @@ class LanguageModelingProcessor(TextProcessor[Likelihood]):
         offered["position_ids"] = np.arange(len(ids))
         inputs = {name: value for name, value in offered.items() if name in self._inputs}
         if "text_input" in self._inputs and "input_ids" not in self._inputs:
-            texts = {"text_input": self._as_prompt(ids), "stop_words": "", "bad_words": ""}
+            texts = {"text_input": self._as_prompt(ids), **dict.fromkeys(_WORD_LISTS, "")}
             inputs |= {n: np.array([x], object) for n, x in texts.items() if n in self._inputs}
         else:  # also where the model has another name for it, so that the client's error says so
             inputs["input_ids"] = ids
@@ -296,7 +321,8 @@ class LanguageModelingProcessor(TextProcessor[Likelihood]):
     def _scored_text(self, example: Mapping[str, Any]) -> str:
         if example.get("input_ids") is None:
             return require_text(example, "text")
-        return str(self._backend.decode(self._read_tokens(example)[1].tolist()))
+        _, ids = self._with_context(example, self._unmasked_ids(example))
+        return str(self._backend.decode(ids.tolist()))
 
     def default_metrics(self) -> dict[str, Metric]:
         return {"perplexity": Perplexity()}

@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from fastnn_client._values.config_keys import CHECKPOINT_PARAMETER
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.extras import require_extra
+from fastnn_client._values.version_record import served_record
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.error_rates import ErrorRates, word_errors
 from fastnn_client.processors._shared.audio import (
@@ -214,9 +214,12 @@ class SpeechRecognitionProcessor(Processor[Transcript]):
         return cls(*(_load(kind, checkpoint, trust_remote_code) for kind in kinds), **options)
 
     @classmethod
-    def from_client(cls, client: Described, **options: Any) -> Self:
-        if CHECKPOINT_PARAMETER in client.spec.parameters:
-            return super().from_client(client, **options)
+    def from_client(
+        cls, client: Described, *, checkpoint: str | os.PathLike[str] | None = None, **options: Any
+    ) -> Self:
+        record = served_record(client)
+        if checkpoint or record.checkpoint or record.settings:
+            return super().from_client(client, checkpoint=checkpoint, **options)
         return cls(**options).for_model(client)
 
     @classmethod
@@ -427,6 +430,8 @@ def _find_normalizer(choice: bool | str | Normalizer | None) -> Normalizer:
     if not choice or choice == "none":
         return str
     if isinstance(choice, str) and ":" in choice:
+        if (here := str(Path.cwd())) not in sys.path:
+            sys.path.append(here)  # as for --task module:Class
         try:
             choice = pkgutil.resolve_name(choice)
         except (ImportError, AttributeError, ValueError) as error:
