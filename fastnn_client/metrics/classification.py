@@ -93,13 +93,15 @@ class ClassificationScores(_CountsByClass):
         given = np.atleast_1d(targets.long().numpy(force=True))
         counted = np.nonzero(given != IGNORED)
         predicted = np.atleast_1d(scores.argmax(-1).numpy(force=True))[counted]
-        rows, expected = counted[0], given[counted]
+        examples, rows, expected = len(given), counted[0], given[counted]
+        if sizes := getattr(targets, "tokens_by_example", None):  # they lie end to end
+            examples, rows = len(sizes), np.repeat(np.arange(len(sizes)), sizes)[counted[-1]]
         unknown = expected[(expected < 0) | (expected >= classes)]
         if len(unknown):
             raise InputError(f"unknown label {unknown[0]}; the model's ids are 0 to {classes - 1}")
         right = predicted == expected
         self._count(
-            len(given),
+            examples,
             classes,
             (rows[right], np.zeros_like(rows[right])),
             (rows, np.ones_like(rows)),

@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
+from statistics import NormalDist
 from typing import Literal
 
 import numpy as np
@@ -48,9 +50,11 @@ def interval(estimate: Estimate) -> Interval | None:
     quantile = _student(TAIL, groups - 1)
     if estimate.scale == "share":
         share = min(max((value - estimate.bias) / 100, 0.0), 1.0)
-        spread = share * (1 - share)
-        # As many coin flips as would be this uncertain: for accuracy, the examples themselves.
-        trials = spread / (error / 100) ** 2 if min(spread, error) > 1e-9 else estimate.examples
+        spread, trials = share * (1 - share), float(estimate.examples)
+        if min(spread, error) > 1e-9:  # as many coin flips as would be this uncertain
+            trials = spread / (error / 100) ** 2 * groups / (groups - 1)
+        if math.isclose(trials, estimate.examples):  # right or wrong: the spread is known
+            quantile = NormalDist().inv_cdf(1 - TAIL)
         low, high = (100 * end for end in _wilson(share, trials, quantile))
     elif error < 1e-12:
         return None  # the examples show no spread to go by
@@ -98,6 +102,7 @@ def _wilson(share: float, trials: float, quantile: float) -> Interval:
     return max((centre - reach) / (1 + added), 0.0), min((centre + reach) / (1 + added), 1.0)
 
 
+@lru_cache
 def _student(tail: float, freedom: int) -> float:
     """The value that Student's t exceeds with chance `tail`."""
     freedom = min(freedom, 1000)

@@ -68,3 +68,28 @@ def boxes(n, seed, model=0, count=3):
         images(given, boxes=found, labels=labels, scores=scores),
         images(present, boxes=true, labels=labels, iscrowd=crowds.astype(int), area=areas),
     )
+
+
+def sentences(n, seed, model=0, errors=0.15):
+    """Texts with some words replaced, more of them in some texts than in others."""
+    data, own = generators(seed, model)
+    vocabulary = np.array(["one", "two", "three", "four", "five", "six", "seven", "eleven"])
+    words, lengths = data.choice(vocabulary, (n, 12)), data.integers(4, 13, n)
+    wrong = luck(data, own, (n, 12)) < data.exponential(errors, (n, 1))
+    said = np.where(wrong, own.choice(vocabulary, (n, 12)), words)
+    return [
+        [" ".join(w[:k]) for w, k in zip(x.tolist(), lengths, strict=True)] for x in (said, words)
+    ]
+
+
+def translations(n, seed, model=0):
+    said, references = sentences(n, seed, model)
+    return said, [[reference] for reference in references]
+
+
+def likelihoods(n, seed, model=0):
+    data, own = generators(seed, model)
+    tokens = data.integers(10, 200, n)
+    logprobs = -own.gamma(tokens, data.normal(3.4, 0.4, n))
+    scored, sizes = np.c_[logprobs, tokens], np.c_[tokens * data.uniform(0.7, 0.8, n), 4 * tokens]
+    return scored.tolist(), sizes.round().tolist()
