@@ -201,6 +201,7 @@ class Report:
         figures: The task's figures that are no scores, such as token counts.
         timing: Where the time went.
         run: What was run.
+        resumed: How many of the examples an earlier, interrupted run had done.
     """
 
     metrics: dict[str, Any]
@@ -221,11 +222,12 @@ class Report:
     figures: dict[str, float] = field(default_factory=dict)
     timing: Timing | None = None
     run: Run | None = None
+    resumed: int = 0
 
     @property
     def throughput(self) -> float:
-        """Examples a second."""
-        return self.examples / self.seconds if self.seconds else 0.0
+        """Examples a second, of those that this run sent."""
+        return (self.examples - self.resumed) / self.seconds if self.seconds else 0.0
 
     def __str__(self) -> str:
         return render_text(wording.heading(self), wording.summary(self))

@@ -39,6 +39,10 @@ class ServerStatistics:
         except (FastNNError, AttributeError, TypeError, ValueError):  # closed, or not Triton's
             self._entries = []
 
+    @property
+    def are_open(self) -> bool:
+        return bool(self._entries)
+
     def since(self, version: str = "") -> ServerTimes | None:
         """Read the counters again, and give what has happened in between.
 
@@ -48,10 +52,9 @@ class ServerStatistics:
         Returns:
             `None` if the statistics are closed, or a replica has gone or restarted.
         """
-        return self.until(ServerStatistics(self._client), version) if self._entries else None
-
-    def until(self, later: "ServerStatistics", version: str = "") -> ServerTimes | None:
-        """As `since`, up to counters that were read already."""
+        if not self.are_open:
+            return None
+        later = ServerStatistics(self._client)
         version = version or self._client.model_version
         before, after = (
             [counters for own, counters in one._entries if version in ("", own)]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fastnn_client._reports.table import Table
 
 if TYPE_CHECKING:
+    from fastnn_client._reports.load_report import LoadReport
     from fastnn_client._reports.report import Against, Change, Report, Run
 
 _LISTED_VALUES = 10
@@ -52,7 +53,7 @@ def model_facts(version: str, task: str | None, protocol: str) -> list[str]:
     return [fact for fact in (version and f"version {version}", task, over) if fact]
 
 
-def heading(report: "Report") -> str:
+def heading(report: "Report | LoadReport") -> str:
     facts = model_facts(report.model_version, report.task, report.protocol)
     return ", ".join(filter(None, [report.model_name, *facts]))
 
@@ -146,6 +147,8 @@ def per_class(report: "Report") -> Table:
 
 def run_facts(report: "Report") -> Facts:
     facts = [("examples", f"{report.examples:,}")]
+    if report.resumed:
+        facts.append(("from an earlier run", f"{report.resumed:,}"))
     if report.truncated:
         facts.append(("cut to fit the model", f"{report.truncated:,}"))
     facts.append(("time", show_duration(report.seconds * 1000)))

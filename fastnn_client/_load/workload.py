@@ -1,0 +1,100 @@
+"""The user's examples as calls that are ready to be sent, again and again."""
+
+import logging
+import random
+from collections.abc import Callable, Iterable, Sequence
+from itertools import cycle, islice
+from time import monotonic
+from typing import Any, NamedTuple
+
+from fastnn_client._evaluation.batching import nbytes
+from fastnn_client._evaluation.dispatch import Job, prepare, send
+from fastnn_client._evaluation.pipeline import Pipeline
+from fastnn_client._predictions.fingerprints import digest, fingerprinter
+from fastnn_client._transports.deadline import Cancellation, Deadline
+from fastnn_client._transports.waiting import run_blocking
+from fastnn_client._values.errors import InputError
+from fastnn_client.processors._shared.batches import Row
+from fastnn_client.processors._shared.loading import chunks, iterate
+from fastnn_client.processors._shared.stages import encode_examples
+
+_log = logging.getLogger("fastnn_client")
+
+_MOST_EXAMPLES = 10_000
+_MOST_BYTES = 256 * 2**20
+_ENCODING_SECONDS = 30
+_ENCODED_TOGETHER = 16
+
+
+class Produced(NamedTuple):
+    """What the streams of one request gave."""
+
+    tokens: int = 0
+    audio_seconds: float = 0.0
+
+
+class Workload:
+    """Requests of `batch_size` examples each, in a fixed random order.
+
+    Attributes:
+        examples: How many examples were encoded.
+        fingerprint: Their digest.
+    """
+
+    def __init__(self, pipeline: Pipeline, examples: Iterable[Any], batch_size: int) -> None:
+        self._sender, self._processor = pipeline.sender, pipeline.processor
+        self.batch_size, self.sent_as = batch_size, pipeline.processor.sent_as
+        self.timeout = self._sender.call.timeout
+        budget = pipeline.budget
+        self._exact_rows, self._most_rows = budget.exact_rows, budget.exact_rows or budget.most_rows
+        if self.sent_as != "request" and batch_size > 1:
+            raise InputError(
+                "this task sends each example as a stream, so the batch size must be 1"
+            )
+        if batch_size > self._most_rows:
+            raise InputError(
+                f"the batch size is {batch_size}, but a request to this model holds at most "
+                f"{self._most_rows} rows"
+            )
+        encoded, self.fingerprint = self._encode(self._processor.as_examples(examples))
+        self.examples = len(encoded)
+        if not encoded:
+            raise InputError("there are no examples to send")
+        random.Random(0).shuffle(encoded)  # or a short test of a sorted file would see one end
+        filled = islice(cycle(encoded), -(-len(encoded) // batch_size) * batch_size)
+        batches = ([row for rows in batch for row in rows] for batch in chunks(filled, batch_size))
+        self._requests = cycle([self._jobs(rows) for rows in batches])
+
+    def send_next(self, cancellation: Cancellation, on_piece: Callable[[Any], object]) -> Produced:
+        """Send one request and wait for all of its answer. Many threads may do so at once."""
+        tokens, audio_seconds = 0, 0.0
+        session, call = self._sender.session, self._sender.call
+        for job in next(self._requests):
+            deadline = Deadline(self.timeout, cancellation)
+            outputs = run_blocking(send(session, job, call, deadline, on_piece)).outputs
+            if self.sent_as == "generate":
+                tokens += outputs["completion_tokens"] or 0
+            elif self.sent_as == "speak":
+                audio_seconds += sum(len(c.samples) / c.sample_rate for c in outputs["chunks"])
+        return Produced(tokens, audio_seconds)
+
+    def _encode(self, examples: Any) -> tuple[list[list[Row]], str]:
+        encoded: list[list[Row]] = []
+        fingerprint, fingerprints = fingerprinter(self._processor), ""
+        held, ends = 0, monotonic() + _ENCODING_SECONDS
+        for some in chunks(iterate(examples), _ENCODED_TOGETHER):
+            if len(encoded) >= _MOST_EXAMPLES or held > _MOST_BYTES or monotonic() > ends:
+                _log.warning("the load test sends only the first %d examples", len(encoded))
+                break
+            own = encode_examples(
+                self._processor, some, range(len(encoded), len(encoded) + len(some))
+            )
+            held += sum(nbytes(row) for rows in own for row in rows)
+            encoded += own
+            fingerprints += "".join(map(fingerprint, some))
+        return encoded, digest(fingerprints.encode())
+
+    def _jobs(self, rows: Sequence[Row]) -> list[Job]:
+        """One call, unless a long example has more rows than a call takes."""
+        most = {"request": self._most_rows, "sequence": len(rows)}.get(self.sent_as, 1)
+        return [prepare(self._processor, own, self._exact_rows) for own in chunks(rows, most)]
