@@ -1,14 +1,20 @@
-"""Many requests from several threads, over two replicas that are killed and restarted in turn."""
+"""Many requests from several threads, over two replicas that fail in turn.
+
+A replica is killed and restarted, or frozen, or its connections fall silent.
+"""
 
 import argparse
 import logging
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, NamedTuple
 
 import psutil
 import torch
@@ -16,7 +22,10 @@ import torch
 from fastnn_client import FastNNClient, FastNNError, LocalTriton
 
 _THREADS = 8
-_HUNG_AFTER_SECONDS = 90  # past the client's own timeout
+_FAULTS = ("kill", "freeze", "silence")
+_TIMEOUT = 20  # a silent HTTP connection can cost half of it
+_SECONDS_FROZEN = 5  # long enough for the client to give up on the replica
+_HUNG_AFTER_SECONDS = 90
 _MOST_GROWTH_MB = 10
 
 
@@ -33,6 +42,12 @@ class Usage(NamedTuple):
         )
 
 
+class _Replica(NamedTuple):
+    server: LocalTriton
+    url: str
+    relay: IO[str]
+
+
 def _send(client: FastNNClient, numbers: range, counts: Counter[str]) -> None:
     columns = torch.arange(16, dtype=torch.int32)[None]
     for number in numbers:
@@ -47,10 +62,35 @@ def _send(client: FastNNClient, numbers: range, counts: Counter[str]) -> None:
             counts["right" if right else "wrong"] += 1
 
 
-def soak(protocol: str, requests: int, kills: int, shared_memory: bool) -> bool:
-    with LocalTriton(models=["simple"]) as one, LocalTriton(models=["simple"]) as other:
-        urls = [getattr(server, f"{protocol}_url") for server in (one, other)]
-        client = FastNNClient(urls, "simple", shared_memory=shared_memory)
+@contextmanager
+def _replica(protocol: str) -> Iterator[_Replica]:
+    """The relay has its own process, so that its threads are not counted as the client's."""
+    with LocalTriton(models=["simple"]) as server:
+        command = [sys.executable, "-m", "benchmarks.relay", getattr(server, f"{protocol}_url")]
+        pipe = subprocess.PIPE
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as relay:
+            assert relay.stdin and relay.stdout
+            yield _Replica(server, relay.stdout.readline().strip(), relay.stdin)
+
+
+def _inflict(fault: str, replica: _Replica) -> None:
+    if fault == "kill":
+        os.kill(replica.server.pid, signal.SIGKILL)
+        replica.server.start()
+    elif fault == "freeze":
+        os.kill(replica.server.pid, signal.SIGSTOP)
+        try:
+            time.sleep(_SECONDS_FROZEN)
+        finally:
+            os.kill(replica.server.pid, signal.SIGCONT)
+    else:
+        print(file=replica.relay, flush=True)
+
+
+def soak(protocol: str, requests: int, faults: int, shared_memory: bool) -> bool:
+    with _replica(protocol) as one, _replica(protocol) as other:
+        urls = [one.url, other.url]
+        client = FastNNClient(urls, "simple", timeout=_TIMEOUT, shared_memory=shared_memory)
         counts = [Counter(right=0, wrong=0, lost=0) for _ in range(_THREADS)]
         threads = [
             threading.Thread(
@@ -68,14 +108,12 @@ def soak(protocol: str, requests: int, kills: int, shared_memory: bool) -> bool:
         started, usages, under_load = time.perf_counter(), [], 0
         for thread in threads:
             thread.start()
-        for kill in range(kills):
-            if not wait_for((kill + 1) * requests // (kills + 1)):
+        for number in range(faults):
+            if not wait_for((number + 1) * requests // (faults + 1)):
                 break
             usages.append(Usage.now())
             under_load += any(thread.is_alive() for thread in threads)
-            victim = (one, other)[kill % 2]
-            os.kill(victim.pid, signal.SIGKILL)
-            victim.start()
+            _inflict(_FAULTS[number % len(_FAULTS)], (one, other)[number % 2])
         wait_for(requests)
         seconds = time.perf_counter() - started
         client.close()
@@ -87,13 +125,13 @@ def soak(protocol: str, requests: int, kills: int, shared_memory: bool) -> bool:
     early = Usage._make(map(max, zip(*usages[quarter : 2 * quarter], strict=True)))
     late = Usage._make(map(max, zip(*usages[-quarter:], strict=True)))
     print(f"{protocol}: {right} right, {wrong} wrong, {lost} lost, {hung} hung in {seconds:.0f} s")
-    print(f"  {under_load} kills under load\n  second quarter: {early}\n  last quarter:   {late}")
+    print(f"  {under_load} faults under load\n  second quarter: {early}\n  last quarter:   {late}")
     flat = (
         late.megabytes - early.megabytes < _MOST_GROWTH_MB
         and late.threads - early.threads < _THREADS
         and late.descriptors - early.descriptors < _THREADS
     )
-    return right == requests and under_load == kills and flat
+    return right == requests and under_load == faults and flat
 
 
 def main() -> None:
@@ -102,14 +140,14 @@ def main() -> None:
         "--protocol", action="append", choices=["http", "grpc"], help="default: both"
     )
     parser.add_argument("--requests", type=int, default=100_000)
-    parser.add_argument("--kills", type=int, default=20, help="at least 2")
+    parser.add_argument("--faults", type=int, default=21, help="at least 3")
     parser.add_argument("--shared-memory", action="store_true")
     flags = parser.parse_args()
-    if flags.kills < 2:
-        parser.error("--kills must be at least 2")
-    logging.getLogger("fastnn_client").setLevel(logging.ERROR)  # each kill is a warning
+    if flags.faults < 3:
+        parser.error("--faults must be at least 3")
+    logging.getLogger("fastnn_client").setLevel(logging.ERROR)  # each fault is a warning
     passed = [
-        soak(protocol, flags.requests, flags.kills, flags.shared_memory)
+        soak(protocol, flags.requests, flags.faults, flags.shared_memory)
         for protocol in flags.protocol or ("http", "grpc")
     ]
     sys.exit(0 if all(passed) else "the soak run failed")

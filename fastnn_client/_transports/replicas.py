@@ -154,12 +154,14 @@ class Replicas:
 
     def mark_failed(self, replica: Replica, error: FastNNError, at_least: float = 0.0) -> None:
         """Back off. Unless the server itself refused, it must pass a check to be used again."""
-        if replica.failure is None and not self._alone:
+        with self._lock:
+            is_news = replica.failure is None and not self._alone
+            if isinstance(error, ConnectError) or outcome_unknown(error):
+                replica.healthy = False
+            replica.back_off(type(error)(str(error)), at_least)  # a copy holds no frames or batch
+        if is_news:
             level = logging.INFO if type(error) is Unavailable else logging.WARNING
             _log.log(level, "skipping replica %s for now: %s", replica.endpoint, error)
-        if isinstance(error, ConnectError) or outcome_unknown(error):
-            replica.healthy = False
-        replica.back_off(type(error)(str(error)), at_least)  # a copy holds no frames or batch
 
     async def _find(
         self, candidates: list[Replica], spec: ModelSpec, version: str, deadline: Deadline

@@ -102,7 +102,7 @@ class Watchdog:
             self._pinging.discard(replica)
         if alive or replica.answered_at > sent or self._closing.cancelled:
             return
-        self._replicas.mark_failed(replica, ConnectError(f"{replica.endpoint} stopped answering"))
+        self._replicas.mark_failed(replica, ConnectError("it stopped answering, even pings"))
         with self._lock:
             for attempt in [a for a in self._attempts if a.replica is replica]:
                 self._attempts.discard(attempt)

@@ -2,8 +2,12 @@
 
 import asyncio
 import inspect
+import os
+import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
@@ -108,6 +112,21 @@ def eventually(condition, seconds=20):
         assert time.monotonic() < ends, "the condition never came true"
         time.sleep(0.02)
     return result
+
+
+def for_each(cases, check):
+    """Run `check` on all cases at once, as each mostly waits."""
+    with ThreadPoolExecutor(len(cases)) as threads:
+        list(threads.map(check, cases))
+
+
+@contextmanager
+def frozen(server):
+    os.kill(server.pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(server.pid, signal.SIGCONT)
 
 
 def executions(client):

@@ -7,7 +7,8 @@ import torch
 from client.driving import executions
 from client.zoo import DATATYPES
 
-from fastnn_client import InputError, RequestTimeout, ServerError
+from fastnn_client import InputError, ModelSpec, RequestTimeout, ServerError, TensorSpec
+from fastnn_client._rules.binding import Binder
 from fastnn_client._values import limits
 
 IDS = [[1, 2, 3], [4, 5, 6]]
@@ -63,7 +64,8 @@ def test_optional_inputs_keep_their_names(connect, zoo, given):
 GOOD = {"ids": IDS, "text": ["a", "b"]}
 REFUSED = [
     ({"ids": IDS}, r"no value for text.*takes first \(INT32"),
-    ((1, 2, 3, 4, 5, 6), "got 6 values.*takes first"),
+    ((1, 2, 3, 4, 5, 6), r"got 6 values.*takes first.*as \[rows\]"),
+    ({"tokens": IDS, "attention_mask": [[1, 0]]}, "no value for ids.*input_names.*--input-name"),
     ((None, IDS), "no value for text"),
     *[
         (GOOD | {typo: 1}, "did you mean 'middle'")
@@ -169,6 +171,19 @@ def test_missing_axes(connect, zoo):
     assert bare.first_out.tolist() == [5]
     with pytest.raises(InputError, match=r"\[-1, 2\], got \[2\]"):
         connect(zoo, "flat").request(torch.ones(2))
+
+
+def test_several_texts_that_become_one_row_are_warned_of_once(caplog):
+    def bind(shape, *batches):
+        spec = ModelSpec("m", inputs=(TensorSpec("text", "BYTES", shape),), max_batch_size=8)
+        binder = Binder(spec, {}, {})
+        return [binder.bind({"text": batch}).rows for batch in batches]
+
+    assert bind((-1, 1), ["a", "b"]) + bind((-1, 2), ["a", "b"]) == [2, 1]
+    assert bind((-1, -1), ["a"], [["a", "b"]], [["a"], ["b"]]) == [1, 1, 2]
+    assert not caplog.records
+    assert bind((-1, -1), ["a", "b"], ["a", "b", "c"]) == [1, 1]
+    assert ["2 texts" in message for message in caplog.messages] == [True]
 
 
 def test_a_scalar_is_repeated_for_each_row(connect, zoo):

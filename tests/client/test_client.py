@@ -77,6 +77,35 @@ def test_outputs_are_a_read_only_mapping_that_pickles(url):
         assert (twin.model_version, twin.get_response()) == ("1", out.get_response())
 
 
+def test_a_pickle_holds_each_output_once(url):
+    values = {"FP32": torch.rand(50_000), "BF16": torch.rand(50_000).bfloat16(), "BYTES": ["a"]}
+    client = FastNNClient(url, "dtypes", output_names={"single": "FP32_out"})
+    out = client.request(values, outputs=["single", "BF16_out", "BYTES_out"])
+    saved = pickle.dumps(out)
+    assert len(saved) < 1.1 * 50_000 * (4 + 2)
+    assert pickle.loads(pickle.dumps(pickle.loads(saved))).get_response() == out.get_response()
+
+
+def test_naming_a_cuda_device_does_not_start_cuda(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch, "empty", None)
+    FastNNClient(device="cuda:1")
+    with pytest.raises(InputError, match="torch sees 2 CUDA devices"):
+        FastNNClient(device="cuda:2")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_outputs_are_safe_on_a_side_stream(url):
+    client, sums = FastNNClient(url, "rows", device="cuda"), []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**9)  # the sums wait, while later replies look for memory
+        for out in client.map(torch.full((4, 1000), n) for n in range(50)):
+            sums.append(out.x_out.sum())
+    torch.cuda.synchronize()
+    assert [int(total) for total in sums] == [4000 * n for n in range(50)]
+
+
 def test_outputs_go_to_the_device(connect, zoo):
     assert connect(zoo, "rows", device="meta").request(X).x_out.is_meta
 

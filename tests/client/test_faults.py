@@ -6,12 +6,12 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 import torch
-from client.driving import eventually, executions
+from client.driving import eventually, executions, frozen
 from client.zoo import write_echo, write_rows, write_ticker
+from server_watch import watched
 
 from fastnn_client import (
     ConnectError,
@@ -41,17 +41,10 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(repository):
-    with LocalTriton(repository, server_args=["--disable-auto-complete-config"]) as started:
+    with watched(
+        LocalTriton(repository, server_args=["--disable-auto-complete-config"])
+    ) as started:
         yield started
-
-
-@contextmanager
-def frozen(server):
-    os.kill(server.pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(server.pid, signal.SIGCONT)
 
 
 def failure_of(function, *args, **options):

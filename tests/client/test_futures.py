@@ -1,12 +1,24 @@
 import asyncio
 import concurrent.futures
 import gc
+import json
+import subprocess
+import sys
+import threading
+import urllib.request
 
 import pytest
 import torch
 from client.driving import eventually
 
-from fastnn_client import AsyncFastNNClient, FastNNClient, InputError, RequestTimeout, ServerError
+from fastnn_client import (
+    AsyncFastNNClient,
+    FastNNClient,
+    FastNNError,
+    InputError,
+    RequestTimeout,
+    ServerError,
+)
 
 OUTCOMES = [
     ([[[666]]], {}, ServerError),
@@ -116,3 +128,115 @@ def test_the_blocking_client_works_inside_a_running_loop(url):
             return [int(chunk.tick) for chunk in client.stream(1)]
 
     assert asyncio.run(cell()) == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("way", "protocol"),
+    [
+        pytest.param(way, protocol, marks=[] if (index + other) % 2 else [pytest.mark.full])
+        for index, way in enumerate(["submit", "map", "gather", "split"])
+        for other, protocol in enumerate(["http", "grpc"])
+    ],
+)
+def test_waiting_behind_our_own_requests_is_no_timeout(zoo, way, protocol):
+    """The model has one instance. Together the requests take longer than the timeout."""
+    url, count = getattr(zoo, f"{protocol}_url"), 40 if way == "split" else 10
+    options = {"timeout": 0.8, "parameters": {"sleep": 0.1}}
+    batches = [{"ids": [[n]], "text": ""} for n in range(count)]
+
+    async def gather():
+        async with AsyncFastNNClient(url, "mixed") as client:
+            await client.describe()
+            return await asyncio.gather(*(client.request(batch, **options) for batch in batches))
+
+    with FastNNClient(url, "mixed") as client:
+        client.describe()
+        if way == "submit":
+            results = [future.result() for future in [client.submit(b, **options) for b in batches]]
+        elif way == "map":
+            results = list(client.map(batches, concurrency=count, **options))
+        elif way == "gather":
+            results = asyncio.run(gather())
+        else:
+            results = [client.request({"ids": torch.arange(count)[:, None], "text": ""}, **options)]
+    assert torch.cat([out.ids_out for out in results]).flatten().tolist() == list(range(count))
+
+
+def test_answers_to_later_requests_do_not_put_off_a_timeout(url):
+    with FastNNClient(url, "ticker") as client:
+        client.describe()
+        stuck = client.submit(0, timeout=0.3, parameters={"count": 0, "ending": "silence"})
+        eventually(lambda: client.submit(1, parameters={"count": 1}).result() and stuck.done())
+        assert isinstance(stuck.exception(), RequestTimeout)
+
+
+def test_many_tasks_describe_the_model_once(zoo):
+    sent = []
+
+    async def main():
+        async with AsyncFastNNClient(
+            zoo.http_url, "rows", headers=lambda: sent.append(1) or {}
+        ) as c:
+            tasks = [asyncio.ensure_future(c.request([[[n]]])) for n in range(50)]
+            await asyncio.sleep(0)
+            tasks[0].cancel()  # the one that is asking for all
+            return [int(out.x_out) for out in await asyncio.gather(*tasks[1:])]
+
+    assert asyncio.run(main()) == list(range(1, 50))
+    assert len(sent) <= 49 + 3
+
+
+def test_shared_memory_ends_with_each_loop_and_close_reaches_every_loop(url, zoo, background_loop):
+    def regions():
+        with urllib.request.urlopen(f"{zoo.http_url}/v2/systemsharedmemory/status") as reply:
+            return {region["name"] for region in json.load(reply)}
+
+    def in_the_background():
+        return asyncio.run_coroutine_threadsafe(client.request([[[1]]]), background_loop).result()
+
+    gc.collect()
+    before, client = regions(), AsyncFastNNClient(url, "rows", shared_memory=True)
+    for _ in range(3):
+        asyncio.run(client.request([[[1]]]))
+    assert regions() <= before
+
+    by_hand = asyncio.new_event_loop()
+    by_hand.run_until_complete(client.request([[[1]]]))
+    by_hand.close()
+    in_the_background()
+    assert len(regions() - before) == 2
+    asyncio.run(client.close())
+    assert regions() <= before
+    with pytest.raises(FastNNError, match="closed"):
+        in_the_background()
+
+
+AT_EXIT = """
+import sys, torch
+from fastnn_client import FastNNClient
+for url in sys.argv[1:]:
+    rows = torch.tensor([[n, -200] for n in range(9)])
+    FastNNClient(url, "rows").submit(rows, lambda out, error: print(error or out.x_out[:, 0].sum()))
+    plans = FastNNClient(url, "ticker", timeout=900).map([0] * 9, parameters={"count": 1})
+    next(plans)
+    globals()[url] = plans
+"""
+
+
+@pytest.mark.full
+def test_at_exit_futures_finish_and_an_open_map_is_given_up(zoo):
+    command = [sys.executable, "-c", AT_EXIT, zoo.http_url, zoo.grpc_url]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300)
+    assert (done.stdout.count("tensor(36)"), done.stderr) == (2, "")
+
+
+def test_a_batch_is_split_where_no_thread_can_start(zoo, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    with FastNNClient(zoo.http_url, "rows") as client:
+        client.describe()
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+        rows = client.request(torch.arange(9)[:, None]).x_out
+        monkeypatch.undo()
+    assert rows.flatten().tolist() == list(range(9))
