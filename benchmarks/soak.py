@@ -4,6 +4,7 @@ A replica is killed and restarted, or frozen, or its connections fall silent.
 """
 
 import argparse
+import itertools
 import logging
 import os
 import signal
@@ -48,9 +49,13 @@ class _Replica(NamedTuple):
     relay: IO[str]
 
 
-def _send(client: FastNNClient, numbers: range, counts: Counter[str]) -> None:
+def _send(
+    client: FastNNClient, first_number: int, counts: Counter[str], stop: threading.Event
+) -> None:
     columns = torch.arange(16, dtype=torch.int32)[None]
-    for number in numbers:
+    for number in itertools.count(first_number, _THREADS):
+        if stop.is_set():
+            break
         first, second = columns + 16 * number, columns * 3
         try:
             sums, differences = client.request((first, second)).values()
@@ -92,10 +97,9 @@ def soak(protocol: str, requests: int, faults: int, shared_memory: bool) -> bool
         urls = [one.url, other.url]
         client = FastNNClient(urls, "simple", timeout=_TIMEOUT, shared_memory=shared_memory)
         counts = [Counter(right=0, wrong=0, lost=0) for _ in range(_THREADS)]
+        stop = threading.Event()
         threads = [
-            threading.Thread(
-                target=_send, args=(client, range(n, requests, _THREADS), own), daemon=True
-            )
+            threading.Thread(target=_send, args=(client, n, own, stop), daemon=True)
             for n, own in enumerate(counts)
         ]
 
@@ -105,33 +109,35 @@ def soak(protocol: str, requests: int, faults: int, shared_memory: bool) -> bool
                 time.sleep(0.02)
             return time.monotonic() < ends
 
-        started, usages, under_load = time.perf_counter(), [], 0
+        started, usages = time.perf_counter(), []
         for thread in threads:
             thread.start()
         for number in range(faults):
             if not wait_for((number + 1) * requests // (faults + 1)):
                 break
             usages.append(Usage.now())
-            under_load += any(thread.is_alive() for thread in threads)
             _inflict(_FAULTS[number % len(_FAULTS)], (one, other)[number % 2])
         wait_for(requests)
+        stop.set()
+        for thread in threads:
+            thread.join(2 * _TIMEOUT)
+        hung = sum(thread.is_alive() for thread in threads)
         seconds = time.perf_counter() - started
         client.close()
 
     right, wrong, lost = (sum(own[key] for own in counts) for key in ("right", "wrong", "lost"))
-    hung = requests - right - wrong - lost
     # The first quarter is left out, as the pools fill then.
     quarter = max(len(usages) // 4, 1)
     early = Usage._make(map(max, zip(*usages[quarter : 2 * quarter], strict=True)))
     late = Usage._make(map(max, zip(*usages[-quarter:], strict=True)))
     print(f"{protocol}: {right} right, {wrong} wrong, {lost} lost, {hung} hung in {seconds:.0f} s")
-    print(f"  {under_load} faults under load\n  second quarter: {early}\n  last quarter:   {late}")
+    print(f"  {len(usages)} faults under load\n  second quarter: {early}\n  last quarter:   {late}")
     flat = (
         late.megabytes - early.megabytes < _MOST_GROWTH_MB
         and late.threads - early.threads < _THREADS
         and late.descriptors - early.descriptors < _THREADS
     )
-    return right == requests and under_load == faults and flat
+    return right >= requests and wrong == lost == hung == 0 and len(usages) == faults and flat
 
 
 def main() -> None:
@@ -139,7 +145,7 @@ def main() -> None:
     parser.add_argument(
         "--protocol", action="append", choices=["http", "grpc"], help="default: both"
     )
-    parser.add_argument("--requests", type=int, default=100_000)
+    parser.add_argument("--requests", type=int, default=100_000, help="the fewest to send")
     parser.add_argument("--faults", type=int, default=21, help="at least 3")
     parser.add_argument("--shared-memory", action="store_true")
     flags = parser.parse_args()
