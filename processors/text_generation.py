@@ -1,6 +1,7 @@
 """Text generation, scored against references."""
 
 import json
+import logging
 import os
 from array import array
 from collections import Counter
@@ -13,7 +14,7 @@ import numpy as np
 from typing_extensions import Self, Unpack
 
 from fastnn_client._generation.options import GenerateOptions, Prompt, sampling_options
-from fastnn_client._generation.prompts import is_url
+from fastnn_client._generation.prompts import is_url, load_templater
 from fastnn_client._generation.text import Completion
 from fastnn_client._generation.text_request import greedy_defaults
 from fastnn_client._values.errors import InputError
@@ -25,6 +26,8 @@ from fastnn_client.processors._shared.cells import exact_text, shown, written_li
 from fastnn_client.processors._shared.example_errors import echo_inputs, require
 from fastnn_client.processors._shared.export_recipe import CheckpointFacts, ExportRecipe
 from fastnn_client.processors._shared.file_columns import CellReader, FileColumns
+
+_log = logging.getLogger(__name__)
 
 _MAX_TOKENS = 256
 
@@ -83,24 +86,37 @@ class TextGenerationProcessor(Processor[Completion]):
     ) -> None:
         self._stops: list[str] = sampling_options(options).get("stop", [])
         self._template_has_fields = template is not None and bool(_fields_of(template))
+        for text in (template or "", *self._stops):
+            if "\\n" in text and "\n" not in text:
+                _log.warning(
+                    "%s holds a backslash and an n, not a line break: in bash, write $'...\\n'",
+                    shown(text),
+                )
         self.template, self.chat, self.bleu_tokenizer = template, chat, bleu_tokenizer
         self.options: dict[str, Any] = dict(options)
         self._defaults: dict[str, Any] = {}
 
     @classmethod
-    def from_pretrained(cls, checkpoint: str | os.PathLike[str], **options: Any) -> Self:
-        """Build the processor with a checkpoint's chat template, which is read only if needed."""
-        return cls(**{"tokenizer": os.fspath(checkpoint), **options})
+    def from_pretrained(
+        cls, checkpoint: str | os.PathLike[str], *, trust_remote_code: bool = False, **options: Any
+    ) -> Self:
+        """Build the processor with a checkpoint's chat template, which only messages need."""
+        name = os.fspath(checkpoint)
+        tokenizer = load_templater(name, trust_remote_code=True) if trust_remote_code else name
+        return cls(**{"tokenizer": tokenizer, **options})
 
     @classmethod
-    def from_client(cls, client: Described, **options: Any) -> Self:
+    def from_client(
+        cls, client: Described, *, checkpoint: str | os.PathLike[str] | None = None, **options: Any
+    ) -> Self:
         """Build the processor for a served model, which need record no checkpoint."""
-        return cls(**options).for_model(client)
+        made = cls.from_pretrained(checkpoint, **options) if checkpoint else cls(**options)
+        return made.for_model(client)
 
     @classmethod
     def read_row(cls, cells: Mapping[str, Any], reader: CellReader) -> dict[str, Any]:
-        example = {role: cells[role] for role in ("prompt", "messages", "row") if cells.get(role)}
-        if isinstance(messages := example.get("messages"), str):
+        example = {role: cells[role] for role in ("prompt", "messages", "row") if role in cells}
+        if (messages := example.get("messages")) and isinstance(messages, str):
             try:
                 example["messages"] = json.loads(messages)
             except (ValueError, RecursionError):

@@ -52,13 +52,10 @@ class TextToSpeechProcessor(Processor[AudioChunk]):
         self._voice: dict[str, Any] = {}
 
     @classmethod
-    def from_pretrained(cls, checkpoint: str | os.PathLike[str], **options: Any) -> Self:
-        """Build the processor. The server holds the voice, so the checkpoint is not read."""
-        return cls(**options)
-
-    @classmethod
-    def from_client(cls, client: Described, **options: Any) -> Self:
-        """Build the processor for a served model, which need record no checkpoint."""
+    def from_client(
+        cls, client: Described, *, checkpoint: str | os.PathLike[str] | None = None, **options: Any
+    ) -> Self:
+        """Build the processor for a served model. It needs no checkpoint, and reads none."""
         return cls(**options).for_model(client)
 
     @classmethod

@@ -185,7 +185,7 @@ class Generation(Stream[str], _Progress):
         if self._read_ahead is None:
             if self._finished:
                 raise FastNNError("this generation was closed before any of it was read")
-            self._read_ahead = pieces = deque()
+            self._read_ahead = pieces = deque[str]()
             while (piece := run_blocking(super()._next())) is not None:
                 pieces.append(piece)
         return self._completion.text

@@ -36,7 +36,7 @@ def prompt_text(prompt: Prompt, options: GenerateOptions, spec: ModelSpec) -> st
     templater = _templater(options, spec)
     tokenizer = getattr(templater, "tokenizer", templater)
     try:
-        messages = list(prompt)
+        messages: list[Any] = list(prompt)
         if options.get("image") is not None and hasattr(templater, "image_processor"):
             messages = _with_image_part(messages)
         text = str(
@@ -99,10 +99,7 @@ def _templater(options: GenerateOptions, spec: ModelSpec) -> Any:
     if not isinstance(found, str | os.PathLike):
         return found
     with _loading:
-        try:
-            return _load_templater(os.fspath(found))
-        except (OSError, ValueError) as error:
-            raise InputError(f"cannot load the chat template of {found}: {error}") from error
+        return load_templater(os.fspath(found))
 
 
 def _with_image_part(messages: list[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
@@ -145,8 +142,11 @@ def _image_bytes(image: Any) -> bytes:
 
 
 @lru_cache(maxsize=4)
-def _load_templater(checkpoint: str) -> Any:
+def load_templater(checkpoint: str, trust_remote_code: bool = False) -> Any:
     from transformers import AutoProcessor
 
-    # A text model's processor is its tokenizer; a vision model keeps its template here.
-    return AutoProcessor.from_pretrained(checkpoint, trust_remote_code=False)
+    try:
+        # A text model's processor is its tokenizer; a vision model keeps its template here.
+        return AutoProcessor.from_pretrained(checkpoint, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot load the chat template of {checkpoint}: {error}") from error

@@ -29,7 +29,7 @@ class GeneratedTextScores(SummedMetric):
     def __init__(self, bleu_tokenizer: str = "13a") -> None:
         super().__init__()
         require_extra("generation", "scoring generated text", "sacrebleu")
-        from sacrebleu.metrics import BLEU, CHRF
+        from sacrebleu import BLEU, CHRF
 
         if bleu_tokenizer not in BLEU.TOKENIZERS:
             raise InputError(

@@ -22,13 +22,17 @@ PROMPT = "Once upon a time"
 COUNTS = ("return_finish_reason", "return_num_input_tokens", "return_num_output_tokens")
 
 
-def tiny_checkpoint(folder):
+def byte_tokenizer(**options):
     """One token for each byte, so that characters are split between tokens."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **options)
+
+
+def tiny_checkpoint(folder):
+    byte_tokenizer().save_pretrained(folder)
     torch.manual_seed(0)
     config = hf.LlamaConfig(
         vocab_size=256,
