@@ -155,7 +155,7 @@ class EmbeddingProcessor(WholeTextProcessor[Embedding]):
             prompt = prompts[prompt_name]
         self.pooling, self.normalize, self.lowercase = pooling, normalize, lowercase
         self.prompt, self.truncate_dim = prompt or "", truncate_dim
-        self._unpooled_tokens = 0
+        self.include_prompt, self._unpooled_tokens = include_prompt, 0
         if self.prompt and not include_prompt and tokenizer is not None:
             ids = self._backend.encode(self._prepared("")).ids
             self._unpooled_tokens = len(ids) - (ids[-1] in tokenizer.all_special_ids)

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -109,21 +110,11 @@ class TextClassificationProcessor(WholeTextProcessor[Classification], Classifier
             examples, self._id_rows, lambda own: self._text_rows(list(map(read_texts, own)))
         )
 
-    def decode_batch(self, outputs: Mapping[str, Any], rows: Sequence[Row]) -> list[Classification]:
-        results = super().decode_batch(outputs, rows)
+    def _applying(self, scores: torch.Tensor, best: list[int]) -> list[tuple[str, ...]]:
         if self.problem_type != _MULTI:
-            return results
-        names, least = self.labels.names, float(torch.tensor(self.threshold))  # as the metric's
-        return [
-            Classification(
-                r.label,
-                r.score,
-                tuple(n for n, s in zip(names, r.scores, strict=True) if s > least),
-                r.scores,
-                names,
-            )
-            for r in results
-        ]
+            return super()._applying(scores, best)
+        above = (scores > self.threshold).tolist()
+        return [tuple(compress(self.labels.names, flags)) for flags in above]
 
     def _activate(self, logits: torch.Tensor) -> torch.Tensor:
         if self.problem_type == _SINGLE:

@@ -111,9 +111,15 @@ class Classifier(Processor[Classification]):
         scores, names = self._scores(outputs), self.labels.names
         best = scores.numpy().argmax(1).tolist()
         return [
-            Classification(names[i], own[i], (names[i],), tuple(own), names)
-            for i, own in zip(best, scores.tolist(), strict=True)
+            Classification(names[i], own[i], labels, tuple(own), names)
+            for i, own, labels in zip(
+                best, scores.tolist(), self._applying(scores, best), strict=True
+            )
         ]
+
+    def _applying(self, scores: torch.Tensor, best: list[int]) -> list[tuple[str, ...]]:
+        """The labels of each row."""
+        return [(self.labels.names[i],) for i in best]
 
     def prediction_fields(self, example: Any, result: Classification) -> dict[str, Any]:
         scores = by_name(self.labels.names, result.scores, _LISTED_SCORES)

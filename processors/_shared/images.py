@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -137,7 +137,7 @@ class ImageProcessor(Processor[ResultT]):
 
     def as_examples(self, examples: Any) -> Any:
         if isinstance(examples, str | os.PathLike):
-            if not (found := list(find_images(Path(examples)))):
+            if not (found := list(_find_images(Path(examples)))):
                 raise InputError(f"{examples} holds no images")
             return found
         if is_instance(examples, "datasets", "Dataset") and not overrides(
@@ -173,9 +173,7 @@ def _undecoded(dataset: Any) -> Any:
     return undecoded if first.get("bytes") or Path(first.get("path") or "").is_file() else dataset
 
 
-def find_images(
-    root: Path, note: Callable[[str], None] = logger.warning
-) -> Iterator[dict[str, Any]]:
+def _find_images(root: Path) -> Iterator[dict[str, Any]]:
     """The images under `root` by name, each labelled by the folder in `root` that holds it."""
-    for path, folder in find_files(root, IMAGE_SUFFIXES, note):
+    for path, folder in find_files(root, IMAGE_SUFFIXES, logger.warning):
         yield {"source": str(path), "image": str(path), **({"label": folder} if folder else {})}

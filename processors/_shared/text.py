@@ -17,6 +17,7 @@ from fastnn_client.processors._shared.base import Described, Processor, ResultT,
 from fastnn_client.processors._shared.batches import Row, as_floats, refuse_nan, split_flat
 from fastnn_client.processors._shared.checkpoints import load_text_checkpoint, token_limit
 from fastnn_client.processors._shared.served_checkpoint import check_tokenizer
+from fastnn_client.processors._shared.stages import overrides
 from fastnn_client.processors._shared.token_ids import pad_as_model_needs
 from fastnn_client.processors._shared.tokenizing import Template
 
@@ -149,7 +150,7 @@ class TextProcessor(Processor[ResultT]):
         return values, places
 
     def _refuse_raw_text_model(self, client: Described) -> None:
-        if text_inputs(client):
+        if text_inputs(client) and not overrides(self, "encode", "encode_batch"):
             raise InputError(
                 f"model {client.spec.name!r} takes raw text, but {self.task} must tokenize here to "
                 "place the model's scores in the text: name the model that takes input_ids"

@@ -5,7 +5,9 @@ import torch
 from text import tiny_checkpoints as tiny
 
 from fastnn_client import InputError
-from fastnn_client.processors import EmbeddingProcessor
+from fastnn_client.processors import Embedding, EmbeddingProcessor
+from fastnn_client.processors._shared.loading import for_scoring
+from fastnn_client.processors._shared.pooling import POOLINGS, WithPooling
 
 TEXTS = [tiny.sentence(words, words) for words in (1, 4, 30)]
 
@@ -63,3 +65,80 @@ def test_a_module_that_is_not_run_is_not_skipped_silently(tmp_path):
     with pytest.raises(InputError, match="Dense"):
         EmbeddingProcessor.from_pretrained(tmp_path)
     assert EmbeddingProcessor.from_pretrained(tmp_path, pooling="cls").max_length == 12
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("pooling", POOLINGS)
+def test_an_export_pools_as_the_processor_does(tmp_path, pooling, side):
+    model = tiny.save_checkpoint(tmp_path, "BertModel")
+    tokenizer = tiny.wordpiece_tokenizer(padding_side=side)
+    processor = EmbeddingProcessor(tokenizer, pooling=pooling, normalize=False)
+    (batch,) = processor.process_batch(TEXTS)
+    states, pooled = WithPooling(model, pooling)(**batch).values()
+    results = processor.process_output_batch({"last_hidden_state": states}, batch)
+    torch.testing.assert_close(torch.stack([result.vector for result in results]), pooled)
+
+
+def test_only_the_vector_that_was_asked_for_is_read():
+    def read(*available, **options):
+        return EmbeddingProcessor(tiny.wordpiece_tokenizer(), **options).outputs_read(available)
+
+    both = "last_hidden_state", "pooled_mean"
+    assert read(*both) == read(*both, prompt="a ") == ["pooled_mean"]
+    assert read(*both, pooling="cls") == read(both[0]) == ["last_hidden_state"]
+    assert read(*both, prompt="a ", include_prompt=False) == ["last_hidden_state"]
+
+
+def save_with_prompts(folder, pooling):
+    """A checkpoint whose own length, 40, is above its tokenizer's."""
+    model = tiny.save_checkpoint(folder, "BertModel")
+    tokenizer = tiny.wordpiece_tokenizer()
+    tokenizer.model_max_length = 12
+    tokenizer.save_pretrained(folder)
+    describe(folder, {"word_embedding_dimension": 16, **pooling})
+    prompts = {"query": "who: ", "document": "the film: "}
+    settings = {"prompts": prompts, "default_prompt_name": "query", "truncate_dim": 6}
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(settings))
+    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 40}')
+    return model
+
+
+@pytest.mark.parametrize(
+    ("options", "prompt"),
+    [({}, "who: "), ({"prompt_name": "document"}, "the film: "), ({"prompt": ""}, "")],
+)
+def test_saved_prompts_dimensions_and_length_are_followed(tmp_path, options, prompt):
+    model = save_with_prompts(tmp_path, {"pooling_mode": "mean"})
+    processor = EmbeddingProcessor.from_pretrained(tmp_path, normalize=False, **options)
+    for text, result in zip(TEXTS, tiny.run_locally(processor, model, TEXTS), strict=True):
+        alone = processor.tokenizer(
+            prompt + text, truncation=True, max_length=40, return_tensors="pt"
+        )
+        expected = model(**alone).last_hidden_state[0].mean(0)[:6]
+        torch.testing.assert_close(result.vector, expected, atol=1e-4, rtol=0)
+    with pytest.raises(InputError, match="'passage'; the names: query, document"):
+        EmbeddingProcessor.from_pretrained(tmp_path, prompt_name="passage")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("include_prompt", [True, False])
+@pytest.mark.parametrize("pooling", POOLINGS)
+def test_vectors_equal_sentence_transformers(tmp_path, pooling, include_prompt):
+    library = pytest.importorskip("sentence_transformers")
+    model = save_with_prompts(tmp_path, {"pooling_mode": pooling, "include_prompt": include_prompt})
+    expected = library.SentenceTransformer(str(tmp_path), device="cpu").encode(TEXTS)
+    processor = EmbeddingProcessor.from_pretrained(tmp_path, normalize=False)
+    vectors = [result.vector for result in tiny.run_locally(processor, model, TEXTS)]
+    torch.testing.assert_close(torch.stack(vectors), torch.tensor(expected), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("top", [1, 5, 100])
+def test_errors_rank_alike_in_any_order_and_on_any_scale(top):
+    examples = [{"text": "a", "text_pair": "b", "label": top * n} for n in (0.2, 0.5, 1)]
+    result = Embedding(torch.ones(1), torch.ones(1), 0.5)
+    for order in (1, -1):
+        processor = for_scoring(EmbeddingProcessor(), examples[::order])
+        verdicts = [
+            processor.judge(one, result, processor.target(one)) for one in examples[::order]
+        ]
+        assert [verdict.error for verdict in verdicts[::order]] == pytest.approx([0.3, 0, 0.5])

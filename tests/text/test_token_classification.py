@@ -104,3 +104,16 @@ def test_bad_tags_are_named(more, message):
     processor = TokenClassificationProcessor(tiny.wordpiece_tokenizer(), labels=tiny.TAGS)
     with pytest.raises(InputError, match=message):
         processor.target({"tokens": ["in", "paris"], **more})
+
+
+def test_a_tokenized_example_scores_by_its_tagged_tokens():
+    tokenizer = tiny.wordpiece_tokenizer()
+    processor = TokenClassificationProcessor(tokenizer, labels=tiny.TAGS)
+    inputs = tokenizer("anna in zurich", padding="max_length", max_length=12)
+    example = {**inputs, "labels": [-100, 1, 0, "B-LOC", *[-100] * 8]}
+    model = dictionary_tagger(tokenizer, {"anna": "B-PER", "zurich": "B-LOC"})
+    (result,) = tiny.run_locally(processor, model, [example])
+    assert result.words == ("anna", "in", "zurich")
+    assert list(result.tags) == processor.target(example) == ["B-PER", "O", "B-LOC"]
+    with pytest.raises(InputError, match="lack the special tokens"):
+        processor.encode({"input_ids": [7, 8, 9]})

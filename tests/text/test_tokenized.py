@@ -6,6 +6,7 @@ from text import tiny_checkpoints as tiny
 
 from fastnn_client import InputError
 from fastnn_client.processors import TokenizedProcessor
+from fastnn_client.processors._shared.next_token import NextToken
 
 TEXTS = [tiny.sentence(1 + 5 * i % 7, i) for i in range(7)]
 TOKENIZER = tiny.wordpiece_tokenizer()
@@ -83,3 +84,38 @@ def test_a_long_row_is_cut_before_its_separator():
 def test_bad_rows_are_named(examples, message):
     with pytest.raises(InputError, match=message):
         list(TokenizedProcessor().process_batch(examples))
+
+
+IDS = [5, 6, 7, 8, 9, 10]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "labels", "shifted"),
+    [
+        (None, IDS, True),
+        (None, [-100, *IDS[1:]], True),
+        (None, [*IDS[1:], -100], False),  # shifted already
+        (None, [-100, 6, *[-100] * 4], False),  # a masked model's token that was left as it is
+        ("LlamaForCausalLM", [*[-100] * 5, 10], True),
+        ("LlamaForCausalLM", [*IDS[1:], -100], False),
+        ("BertForMaskedLM", IDS, False),
+    ],
+)
+def test_labels_are_shifted_only_for_a_causal_model(architecture, labels, shifted):
+    logits, labels = torch.rand(1, 6, 11), torch.tensor([labels])
+    aligned = NextToken(architecture).align(torch.tensor([IDS]), logits, labels)
+    expected = (logits[:, :-1], labels[:, 1:]) if shifted else (logits, labels)
+    torch.testing.assert_close(aligned, expected)
+
+
+def test_a_causal_models_loss_is_that_of_transformers(tmp_path):
+    model = tiny.save_decoder(tmp_path, "GPT2LMHeadModel", TOKENIZER, 0)
+    processor = TokenizedProcessor.from_pretrained(tmp_path)
+    rows = [{"input_ids": row["input_ids"], "labels": row["input_ids"]} for row in ROWS]
+    (batch,) = processor.process_batch(rows)
+    outputs = model(**batch)
+    results = processor.process_output_batch({"logits": outputs.logits}, batch)
+    scores, targets = processor.metric_inputs(results, list(map(processor.target, rows)))
+    torch.testing.assert_close(
+        torch.nn.functional.cross_entropy(scores[0], targets[0]), outputs.loss
+    )

@@ -78,6 +78,26 @@ def save_checkpoint(folder, model_class, labels=None, seed=0, **settings):
     return model
 
 
+def save_decoder(folder, model_class, tokenizer, pad_token_id):
+    """Save a one-layer GPT-2 with this tokenizer, and return the model."""
+    config = transformers.GPT2Config(
+        vocab_size=len(tokenizer),
+        n_embd=16,
+        n_layer=1,
+        n_head=2,
+        n_positions=MAX_LENGTH,
+        initializer_range=0.5,
+        pad_token_id=pad_token_id,
+        bos_token_id=None,
+        eos_token_id=None,
+    )
+    torch.manual_seed(0)
+    model = getattr(transformers, model_class)(config).eval()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return model
+
+
 def run_locally(processor, model, examples, **options):
     """The results of a local model, through `process_batch` and `process_output_batch`."""
     results = []

@@ -1,14 +1,20 @@
 import io
 import random
 import struct
+import warnings
 import zlib
 
+import datasets
 import numpy as np
 import pytest
 from PIL import Image
+from transformers.models.clip.image_processing_pil_clip import CLIPImageProcessorPil
+from transformers.models.convnext.image_processing_pil_convnext import ConvNextImageProcessorPil
+from transformers.models.vit.image_processing_pil_vit import ViTImageProcessorPil
 
 from fastnn_client import InputError
 from fastnn_client._values import limits
+from fastnn_client.processors import ImageClassificationProcessor
 from fastnn_client.processors._shared.image_decoding import open_image
 
 PIXELS = np.array(
@@ -111,3 +117,42 @@ def test_damaged_files_raise_only_our_error(monkeypatch):
         except InputError:
             refused += 1
     assert 50 < refused < 550
+
+
+@pytest.mark.parametrize(
+    ("theirs", "fast"),
+    [
+        (ViTImageProcessorPil(size={"height": 24, "width": 31}), True),
+        (CLIPImageProcessorPil(size={"shortest_edge": 33}, crop_size=28), True),
+        (ConvNextImageProcessorPil(size={"shortest_edge": 32}), True),
+        (ViTImageProcessorPil(size=20, do_pad=True, pad_size=30), False),
+    ],
+)
+def test_pixels_equal_those_of_transformers(theirs, fast):
+    noise = np.random.default_rng(1)
+    sizes = noise.integers(5, 90, (30, 2))
+    images = [Image.fromarray(noise.integers(256, size=(*size, 3), dtype="u1")) for size in sizes]
+    processor = ImageClassificationProcessor(theirs, labels="ab")
+    for mean in (0.1, 0.6):  # the settings may be edited after the first use
+        theirs.image_mean = [mean, 0.2, 0.3]
+        (batch,) = processor.process_batch(images, 30)
+        assert np.array_equal(batch["pixel_values"], theirs(images)["pixel_values"])
+    assert bool(processor._fast_steps) == fast
+
+
+def test_threads_share_a_lazy_image_and_name_a_bad_one():
+    processor, filters = ImageClassificationProcessor(labels="ab"), list(warnings.filters)
+    lazy = Image.open(io.BytesIO(saved(PICTURE)))
+    (batch,) = processor.process_batch([lazy] * 8)
+    assert np.allclose(batch["pixel_values"].permute(0, 2, 3, 1) * 255, PIXELS)
+    with pytest.raises(InputError, match="example 5: the image is in no known"):
+        list(processor.process_batch([*[lazy] * 5, b"text", lazy]))
+    assert warnings.filters == filters
+
+
+def test_a_datasets_images_reach_the_threads_as_files():
+    data = datasets.Dataset.from_dict({"image": [PICTURE] * 2})
+    processor = ImageClassificationProcessor(labels="ab")
+    assert processor.as_examples(data)[0]["image"]["bytes"].startswith(b"\x89PNG")
+    (batch,) = processor.process_batch(data)
+    assert np.allclose(batch["pixel_values"].permute(0, 2, 3, 1) * 255, PIXELS)

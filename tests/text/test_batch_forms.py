@@ -1,0 +1,209 @@
+"""The batch forms: what they give, what they spare, and the subclasses written before them."""
+
+import pickle
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from text import tiny_checkpoints as tiny
+
+from fastnn_client import InputError, ModelSpec, TensorSpec
+from fastnn_client.processors import (
+    EmbeddingProcessor,
+    QuestionAnsweringProcessor,
+    TextClassificationProcessor,
+    TokenClassificationProcessor,
+    TokenizedProcessor,
+)
+from fastnn_client.processors._shared.tokenizing import enough_ids
+
+TOKENIZER = tiny.wordpiece_tokenizer()
+TOKENIZERS = [TOKENIZER, tiny.byte_level_tokenizer(), tiny.metaspace_tokenizer()]
+TEXTS = [tiny.sentence(words, words) for words in (1, 3, 9, 20, 200)]
+
+
+def classifier(**options):
+    return TextClassificationProcessor(TOKENIZER, labels=tiny.SENTIMENTS, **options)
+
+
+def plain(row):
+    return {name: value.tolist() for name, value in row.items()}
+
+
+def described(*inputs):
+    return SimpleNamespace(spec=ModelSpec("m", inputs=inputs), input_names={})
+
+
+@pytest.mark.parametrize("tokenizer", TOKENIZERS)
+def test_texts_and_pairs_in_one_batch_equal_the_tokenizers_rows(tokenizer):
+    texts = [(text,) for text in TEXTS] + [("", "a"), ("who", TEXTS[-1]), ("",), ("[SEP] a",)]
+    processor = TextClassificationProcessor(tokenizer, labels="ab")
+    keys = "text", "text_pair"
+    rows = processor.encode_batch([dict(zip(keys, own, strict=False)) for own in texts])
+    assert list(map(plain, rows)) == [dict(tokenizer(*own, truncation=True)) for own in texts]
+    assert [i for i, row in enumerate(rows) if row.truncated] == [4, 6]
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(st.sampled_from([" " * 900, "x" * 150, "é東", *TEXTS]), max_size=12).map(" ".join),
+    st.sampled_from(TOKENIZERS),
+    st.booleans(),
+)
+def test_a_long_text_read_in_part_starts_and_ends_as_the_whole(text, tokenizer, from_end):
+    backend = TextClassificationProcessor(tokenizer, labels="ab")._backend
+    whole = backend.encode(text, add_special_tokens=False).ids
+    (part,) = enough_ids(backend, [text], 20, from_end=from_end)
+    kept = slice(-21, None) if from_end else slice(21)
+    assert part[kept] == whole[kept]
+
+
+def test_a_huge_text_is_not_tokenized_whole():
+    (ids,) = enough_ids(classifier()._backend, ["good film " * 500_000], 64)
+    assert 64 < len(ids) < 1000
+
+
+def test_workers_fork_safely_after_the_tokenizers_threads_ran(monkeypatch):
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")  # so tokenizers itself takes no care
+    processor = classifier()
+    expected = [batch["input_ids"].tolist() for batch in processor.process_batch(TEXTS * 20)]
+    loader = processor.process_batch(TEXTS * 20, num_workers=1, multiprocessing_context="fork")
+    loader.timeout = 60
+    assert [batch["input_ids"].tolist() for batch in loader] == expected
+
+
+@pytest.mark.parametrize(
+    ("processor", "examples"),
+    [
+        (classifier(pad_widths=[8, 24]), TEXTS),
+        (EmbeddingProcessor(TOKENIZER, pad_widths=[24, 8]), TEXTS),
+        (TokenClassificationProcessor(TOKENIZER, labels=tiny.TAGS, pad_widths=[8, 24]), TEXTS),
+        (QuestionAnsweringProcessor(TOKENIZER, pad_widths=[8, 24]), [("", t) for t in TEXTS]),
+        (
+            TokenizedProcessor(max_length=64, pad_widths=[8, 24]),
+            [{"input_ids": ids, "labels": ids} for ids in TOKENIZER(TEXTS)["input_ids"]],
+        ),
+    ],
+)
+def test_batches_are_padded_to_a_few_widths(processor, examples):
+    widths = set()
+    for batch in processor.process_batch(examples, 1):
+        (width,) = {value.shape[1] for value in batch.values()}
+        assert width == processor.padded_width(max(row.length for row in batch.rows))
+        assert batch["attention_mask"].sum(1).tolist() == [row.length for row in batch.rows]
+        widths.add(width)
+    assert widths - {48} == {8, 24, 64}  # past the last, its multiples, up to the model's limit
+
+
+def test_widths_must_be_numbers_of_tokens():
+    for widths in (32, "32", [0], [1.5]):
+        with pytest.raises(InputError, match="pad_widths"):
+            classifier(pad_widths=widths)
+
+
+def test_only_a_users_batch_rows_is_a_limit():
+    class Small(TextClassificationProcessor):
+        batch_rows = 3
+
+    changed = classifier()
+    changed.batch_rows = 5
+    made = classifier(), Small(TOKENIZER, labels="ab"), changed
+    assert [processor.max_batch_rows for processor in made] == [None, 3, 5]
+
+
+def test_a_subclass_edits_the_row_and_the_result_of_one_example(tmp_path):
+    class Edits(TextClassificationProcessor):
+        def encode(self, example):
+            row = super().encode({"text": example["text"].replace("bad", "good")})
+            row["attention_mask"][-1] = 0
+            row.note = example["text"]
+            return row
+
+        def decode(self, outputs, rows):
+            return rows[0].note, outputs[0]["logits"].shape, super().decode(outputs, rows).scores
+
+    model = tiny.save_checkpoint(tmp_path, "BertForSequenceClassification", tiny.SENTIMENTS)
+    texts = ["bad film", "a bad bad film"]
+    results = tiny.run_locally(Edits.from_pretrained(tmp_path), model, texts)
+    for text, result in zip(texts, results, strict=True):
+        inputs = TOKENIZER(text.replace("bad", "good"), return_tensors="pt")
+        inputs["attention_mask"][0, -1] = 0
+        scores = model(**inputs).logits[0].softmax(0).tolist()
+        assert result == (text, (3,), pytest.approx(scores, abs=1e-5))
+
+
+def test_a_subclass_that_decodes_windows_gets_them_all(tmp_path):
+    class Counts(QuestionAnsweringProcessor):
+        def decode(self, outputs, rows):
+            return len(outputs), super().decode(outputs, rows)
+
+    model = tiny.save_checkpoint(tmp_path, "BertForQuestionAnswering")
+    examples = [("who", TEXTS[2]), ("who", TEXTS[4])]
+    counts, answers = zip(
+        *tiny.run_locally(Counts.from_pretrained(tmp_path), model, examples), strict=True
+    )
+    usual = QuestionAnsweringProcessor.from_pretrained(tmp_path)
+    assert counts[0] == 1 < counts[1]
+    assert list(answers) == tiny.run_locally(usual, model, examples)
+
+
+def test_scores_by_name_line_up_where_labels_do_not():
+    (batch,) = classifier().process_batch(["good"])
+    logits = torch.tensor([[0.2, 0.1, 0.7]]).log()
+    (result,) = classifier().process_output_batch({"logits": logits}, batch)
+    for own in (result, pickle.loads(pickle.dumps(result))):
+        assert list(own.scores_by_name) == ["Positive", "Negative", "Neutral"]
+        assert list(own.scores_by_name.values()) == pytest.approx([0.7, 0.2, 0.1])
+    (ready,) = classifier().process_output_batch({"probabilities": logits.exp()}, batch)
+    assert ready.scores == pytest.approx(result.scores)
+
+
+@pytest.mark.parametrize(("side", "pad_id"), [("left", 0), ("right", 4), ("right", None)])
+@pytest.mark.parametrize("kind", [TextClassificationProcessor, TokenizedProcessor])
+def test_a_decoder_classifier_does_not_depend_on_its_batch(tmp_path, kind, side, pad_id):
+    tokenizer = tiny.wordpiece_tokenizer(padding_side=side, model_input_names=["input_ids"])
+    model = tiny.save_decoder(tmp_path, "GPT2ForSequenceClassification", tokenizer, pad_id)
+    examples = [{"text": text, "input_ids": tokenizer.encode(text)} for text in TEXTS[:4]]
+    results = tiny.run_locally(kind.from_pretrained(tmp_path), model, examples)
+    for example, result in zip(examples, results, strict=True):
+        alone = model(torch.tensor([example["input_ids"]])).logits[0].softmax(0).tolist()
+        scores = result.logits.softmax(0).tolist() if kind is TokenizedProcessor else result.scores
+        assert scores == pytest.approx(alone, abs=1e-5)
+
+
+def test_ids_stand_in_for_text_even_when_padded_or_too_long():
+    padded = TOKENIZER(TEXTS, ["a"] * 5, padding=True, verbose=False)
+    examples = [{key: padded[key][i] for key in padded} for i in range(5)]
+    rows = classifier().encode_batch([{"text": "good"}, *examples])[1:]
+    assert list(map(plain, rows[:4])) == [dict(TOKENIZER(text, "a")) for text in TEXTS[:4]]
+    assert (rows[4].length, rows[4].truncated) == (tiny.MAX_LENGTH, True)
+    assert rows[4]["input_ids"][-1] == TOKENIZER.sep_token_id
+
+
+def test_a_model_of_raw_text_gets_a_pair_in_its_own_form():
+    def sent(*inputs, example=("a", "b")):
+        model = described(*(TensorSpec(name, "BYTES", shape) for name, shape in inputs))
+        processor = TextClassificationProcessor(labels="ab").for_model(model)
+        return plain(*processor.process_batch([example]))
+
+    assert sent(("Q", (-1, 1)), ("D", (-1,))) == {"Q": [["a"]], "D": ["b"]}
+    assert sent(("BOTH", (-1, 2))) == {"BOTH": [["a", "b"]]}
+    assert sent(("TEXT", (-1, -1)), example="a") == {"TEXT": [["a"]]}
+    with pytest.raises(InputError, match="has a pair, but the model takes one text"):
+        sent(("TEXT", (-1, 1)))
+
+
+def test_a_processor_and_a_model_of_different_kinds_say_so():
+    with pytest.raises(InputError, match="needs a tokenizer.*--checkpoint"):
+        EmbeddingProcessor().for_model(described(TensorSpec("input_ids", "INT64", (-1, -1))))
+    with pytest.raises(InputError, match="takes raw text"):
+        QuestionAnsweringProcessor(TOKENIZER).for_model(described(TensorSpec("T", "BYTES", (1,))))
+
+
+def test_an_xlnet_is_still_padded_on_the_left(tmp_path):
+    tiny.wordpiece_tokenizer(padding_side="left").save_pretrained(tmp_path)
+    transformers.XLNetConfig().save_pretrained(tmp_path)
+    assert TextClassificationProcessor.from_pretrained(tmp_path).padding_side == "left"
