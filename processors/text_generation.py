@@ -23,7 +23,7 @@ from fastnn_client.metrics.generated_text import GeneratedTextScores, matches_ex
 from fastnn_client.processors._shared.base import Described, Processor, RunFigures, Verdict
 from fastnn_client.processors._shared.batches import Row
 from fastnn_client.processors._shared.cells import exact_text, shown, written_list
-from fastnn_client.processors._shared.example_errors import echo_inputs, require
+from fastnn_client.processors._shared.example_errors import echo_inputs, require, require_text
 from fastnn_client.processors._shared.export_recipe import CheckpointFacts, ExportRecipe
 from fastnn_client.processors._shared.file_columns import CellReader, FileColumns
 
@@ -194,6 +194,9 @@ class TextGenerationProcessor(Processor[Completion]):
             "prompt_tokens": result.prompt_tokens,
             "completion_tokens": result.completion_tokens,
         }
+
+    def read_prediction(self, example: Any, fields: Mapping[str, Any]) -> Completion:
+        return Completion(require_text(fields, "text"), fields.get("finish_reason"))
 
     @cached_property
     def _scorer(self) -> GeneratedTextScores:

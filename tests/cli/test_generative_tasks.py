@@ -12,7 +12,15 @@ from client.signatures import serve_signatures
 from PIL import Image
 from serving.test_text_models import byte_tokenizer
 
-from fastnn_client import AudioChunk, FastNNClient, InputError, evaluate, predict, write_wav
+from fastnn_client import (
+    AudioChunk,
+    Completion,
+    FastNNClient,
+    InputError,
+    evaluate,
+    predict,
+    write_wav,
+)
 from fastnn_client._serving.resolve import serve_model
 from fastnn_client.processors import TextGenerationProcessor, TextToSpeechProcessor
 
@@ -154,6 +162,12 @@ def test_a_colleagues_model_gets_templates_and_images(fastnn, parrots):
         assert (
             message in fastnn("predict", "data.csv", *served, f"--option=template={template}").err
         )
+
+
+def test_a_line_of_predict_can_be_scored_again():
+    processor, done = TextGenerationProcessor(), Completion(" Paris", "stop")
+    line = json.loads(json.dumps(processor.prediction_fields({"prompt": "Where?"}, done)))
+    assert processor.read_prediction({"prompt": "Where?"}, line) == done
 
 
 def test_a_line_break_that_the_shell_left_unread_is_warned_of(caplog):
