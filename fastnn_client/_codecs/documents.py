@@ -57,6 +57,8 @@ def json_values(tensor: Tensor) -> list[Any] | None:
 def tensor_from_json(layout: Layout, values: Any) -> Tensor:
     for _ in layout.shape[1:]:  # the protocol lets data be nested, as its shape is
         if isinstance(values, list) and values and all(type(row) is list for row in values):
+            if len(set(map(len, values))) > 1:
+                break
             values = list(chain.from_iterable(values))
     return tensor_from_values(layout, values)
 

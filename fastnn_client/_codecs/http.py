@@ -10,9 +10,10 @@ from fastnn_client._codecs.documents import json_values, read_object, write_json
 from fastnn_client._codecs.tensors import Buffer, Layout, encode_tensor, layout_of
 from fastnn_client._rules.splitting import wire_size
 from fastnn_client._values import limits
+from fastnn_client._values.call_options import Parameters
 from fastnn_client._values.datatypes import FLOATS, HALF_FLOATS
 from fastnn_client._values.errors import InputError, ProtocolError
-from fastnn_client._values.messages import Parameters, Placement, Reply, Request
+from fastnn_client._values.messages import Placement, Reply, Request
 
 _REMEMBERED_HEADER_BYTES = 4096
 

@@ -57,21 +57,24 @@ class HttpTransport:
         return _Events(exchange, events.EventDecoder(request))
 
     async def ask(self, query: Query, deadline: Deadline) -> Answer:
+        return await self._ask(query, deadline, is_urgent=True)
+
+    async def close(self) -> None:
+        self.pool.close()
+
+    async def _ask(self, query: Query, deadline: Deadline, *, is_urgent: bool) -> Answer:
         verb, path, body = http_queries.encode_query(query)
-        with await self._send(verb, path, "", [body], deadline, is_urgent=True) as response:
+        with await self._send(verb, path, "", [body], deadline, is_urgent=is_urgent) as response:
             await response.read_head(deadline)
             answer = await response.read_rest(limits.DOCUMENT_BYTES, deadline)
             if not http_queries.is_answer(query, response.status):
                 raise _error_of(response, answer)
             return http_queries.decode_answer(query, response.status, answer)
 
-    async def close(self) -> None:
-        self.pool.close()
-
     async def _has_binary_extension(self, deadline: Deadline) -> bool:
         if self._takes_binary is None:
             try:
-                server = await self.ask(Query("ServerMetadata"), deadline)
+                server = await self._ask(Query("ServerMetadata"), deadline, is_urgent=False)
                 self._takes_binary = http_queries.takes_binary(server.plain)
             except Unavailable:
                 raise

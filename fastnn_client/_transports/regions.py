@@ -7,12 +7,15 @@ import os
 import re
 import secrets
 import shutil
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
 _FOLDER = Path("/dev/shm")
 _RESERVED_BYTES = 256 * 2**20
 _RESERVED_COPIES = 4
+
+_disowned: set[str] = set()
 
 
 class Region:
@@ -43,8 +46,15 @@ def has_room_for(size: int) -> bool:
     return free - size >= max(_RESERVED_COPIES * size, min(total // 2, _RESERVED_BYTES))
 
 
+def disown(names: Iterable[str]) -> None:
+    """Note the regions that a client could not unregister as it closed."""
+    _disowned.update(names)
+
+
 def is_orphan(name: str) -> bool:
-    """Whether a region belongs to a client of this machine that no longer runs."""
+    """Whether a region belongs to a client of this machine that is closed or no longer runs."""
+    if name in _disowned:
+        return True
     match = re.fullmatch(rf"{_prefix()}([0-9]+)_[0-9a-f]+", name)
     if match is None:
         return False

@@ -12,7 +12,14 @@ from fastnn_client._codecs.tensors import encode_tensor
 from fastnn_client._rules.splitting import wire_size
 from fastnn_client._transports.deadline import Deadline
 from fastnn_client._transports.interface import Replies, Transport
-from fastnn_client._transports.regions import Region, has_room_for, is_orphan, remove_orphan_files
+from fastnn_client._transports.regions import (
+    Region,
+    disown,
+    has_room_for,
+    is_orphan,
+    remove_orphan_files,
+)
+from fastnn_client._transports.waiting import BlockingIO, IOMode
 from fastnn_client._values.datatypes import NUMPY_TYPES
 from fastnn_client._values.errors import FastNNError, ServerError, TransportError, Unavailable
 from fastnn_client._values.messages import Answer, Placement, Query, Reply, Request, Tensor
@@ -21,6 +28,7 @@ _log = logging.getLogger("fastnn_client")
 
 _ALIGNMENT = 64
 _SMALLEST_REGION = 2**16
+_MOST_REGIONS = 64  # each holds a descriptor; more requests than this take the socket
 _SECONDS_TO_CLEAN_UP = 2.0
 _FORGOTTEN = re.compile(r"Unable to find (system )?shared memory region", re.IGNORECASE)
 _TOO_SMALL = re.compile(r"shared memory size specified .* should be at least", re.IGNORECASE)
@@ -30,8 +38,8 @@ _STARVED = re.compile(r"Failed to increase the shared memory pool size", re.IGNO
 class SharedMemoryTransport:
     """Each request in flight holds one region, for its inputs and its outputs."""
 
-    def __init__(self, inner: Transport, server: str) -> None:
-        self._inner, self._server = inner, server
+    def __init__(self, inner: Transport, server: str, io: IOMode | None = None) -> None:
+        self._inner, self._server, self._io = inner, server, io or BlockingIO()
         self._free: list[Region] = []
         self._registered: set[str] = set()
         self._retired: set[str] = set()
@@ -74,10 +82,17 @@ class SharedMemoryTransport:
     async def close(self) -> None:
         self._usable = False
         self._take_free()
-        self._retire(*list(self._registered))
-        with contextlib.suppress(FastNNError):  # the next client clears what stays
-            await self._unregister_retired(Deadline(_SECONDS_TO_CLEAN_UP))
-        await self._inner.close()
+        deadline = Deadline(_SECONDS_TO_CLEAN_UP)
+        try:
+            with contextlib.suppress(FastNNError):
+                while self._registered:  # a request that was given up holds one until it ends
+                    self._retire(*self._registered.copy())
+                    await self._unregister_retired(deadline)
+                    if self._registered:
+                        await self._io.sleep(min(0.05, deadline.remaining()), None)
+        finally:
+            disown(self._registered)  # the next client clears them
+            await self._inner.close()
 
     async def _infer_placed(
         self, request: Request, outputs: dict[str, int], deadline: Deadline
@@ -143,6 +158,8 @@ class SharedMemoryTransport:
             if not self._orphans_removed:
                 await self._remove_orphans(deadline)
             await self._unregister_retired(deadline)
+            if len(self._registered) >= _MOST_REGIONS:
+                return None
             if has_room_for(size):
                 return await self._register(size, deadline)
             self._warn_once("/dev/shm is too small for some requests to %s, which take the socket")
@@ -170,7 +187,10 @@ class SharedMemoryTransport:
         fields = {"name": region.name, "key": f"/{region.name}", "offset": 0, "byte_size": size}
         try:
             await self._inner.ask(Query("SystemSharedMemoryRegister", fields), deadline)
-        except BaseException:
+        except ServerError:
+            self._registered.discard(region.name)
+            raise
+        except BaseException:  # it may have been registered all the same
             self._retire(region.name)
             raise
         finally:
@@ -178,23 +198,25 @@ class SharedMemoryTransport:
         return region
 
     async def _remove_orphans(self, deadline: Deadline) -> None:
+        self._orphans_removed = True
         remove_orphan_files()
         status = await self._inner.ask(Query("SystemSharedMemoryStatus"), deadline)
         names = [str(region.get("name")) for region in status.plain["regions"]]
         self._retire(*filter(is_orphan, names))
-        self._orphans_removed = True
 
     async def _unregister_retired(self, deadline: Deadline) -> None:
         with self._lock:
-            names = list(self._retired)
-        for name in names:
-            with contextlib.suppress(ServerError):  # refused while a request still uses it
-                await self._inner.ask(
-                    Query("SystemSharedMemoryUnregister", {"name": name}), deadline
-                )
-                with self._lock:
-                    self._retired.discard(name)
-                self._registered.discard(name)
+            names, self._retired = self._retired, set()
+        try:
+            for name in list(names):
+                query = Query("SystemSharedMemoryUnregister", {"name": name})
+                # It is refused while a request still uses the region.
+                with contextlib.suppress(ServerError):
+                    await self._inner.ask(query, deadline)
+                    names.remove(name)
+                    self._registered.discard(name)
+        finally:
+            self._retire(*names)
 
     def _retire(self, *names: str) -> None:
         with self._lock:

@@ -6,8 +6,10 @@ import threading
 import tracemalloc
 
 import pytest
+from tritonclient.grpc import service_pb2
 
 from fastnn_client import ProtocolError, ServerError, TransportError, Unavailable
+from fastnn_client._codecs.grpc import decode_reply
 from fastnn_client._values import limits
 
 TENSOR = {"name": "y", "datatype": "INT8", "shape": [-1]}
@@ -85,6 +87,7 @@ REPLIES = {
         ProtocolError,
         "headers are over",
     ),
+    "two replies": (binary(1, 1, b"a") * 2, ProtocolError, "not valid HTTP"),
     "silent close": (b"", TransportError, "without answering"),
 }
 
@@ -108,6 +111,26 @@ def test_a_reply_past_the_first_allocation_arrives_whole(client_for):
     data = bytes(range(127)) * 600_000
     reply = b"HTTP/1.1 100 Continue\r\n\r\n" + binary(len(data), len(data), data)
     assert client_for("model", reply).request([[1]]).as_numpy("y").tobytes() == data
+
+
+def test_json_may_be_nested_and_hold_nulls(client_for):
+    output = TENSOR | {"shape": [2, 2], "data": [[1, 2], [3, 4]], "parameters": None}
+    document = {"model_version": None, "outputs": [output], "parameters": None}
+    out = client_for("model", response(json.dumps(document).encode())).request([[1]])
+    assert (out.y.tolist(), out.model_version) == ([[1, 2], [3, 4]], "")
+
+
+def test_grpc_typed_contents_are_read_and_checked():
+    reply = service_pb2.ModelInferResponse()
+    reply.outputs.add(name="t", datatype="BYTES", shape=[1]).contents.bytes_contents.append(b"\xff")
+    numbers = reply.outputs.add(name="y", datatype="INT8", shape=[1, 2]).contents.int_contents
+    numbers.extend([1, -128])
+    outputs = decode_reply(reply.SerializeToString(), {}).outputs
+    assert [tensor.array.tolist() for tensor in outputs] == [[b"\xff"], [[1, -128]]]
+    for wrong, message in ([1, 300], "does not fit"), ([1], "does not have the shape"):
+        numbers[:] = wrong
+        with pytest.raises(ProtocolError, match=message):
+            decode_reply(reply.SerializeToString(), {})
 
 
 GOOD = b'data: {"y": [1, 2]}\n\n'

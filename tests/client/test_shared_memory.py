@@ -1,6 +1,8 @@
+import asyncio
 import logging
 import multiprocessing
 import os
+import shutil
 import signal
 import stat
 from pathlib import Path
@@ -8,9 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 import tritonclient.http
+from client.driving import eventually
 
-from fastnn_client import FastNNClient
-from fastnn_client._transports import regions
+from fastnn_client import AsyncFastNNClient, FastNNClient, RequestTimeout
+from fastnn_client._transports import regions, shared_memory
 
 
 @pytest.fixture
@@ -94,3 +97,51 @@ def test_a_server_that_cannot_attach_gets_the_socket(connect, zoo, monkeypatch, 
     (line,) = [record for record in caplog.records if record.levelno >= logging.WARNING]
     assert "using the socket" in line.getMessage()
     assert not list(tmp_path.iterdir())
+
+
+def test_a_region_in_use_goes_with_close_or_with_the_next_client(
+    connect, zoo, registered, monkeypatch
+):
+    def close_during_a_request(seconds_to_clean_up):
+        client = connect(zoo, "rows", shared_memory=True)
+        client.request([[[1]]])
+        with pytest.raises(RequestTimeout):
+            client.request([[[-300]]], timeout=0.1)
+        with monkeypatch.context() as patch:
+            patch.setattr(shared_memory, "_SECONDS_TO_CLEAN_UP", seconds_to_clean_up)
+            client.close()
+
+    def next_client_leaves_none():
+        with connect(zoo, "rows", shared_memory=True) as client:
+            client.request([[[1]]])
+        return registered() == {}
+
+    close_during_a_request(20)
+    assert registered() == {}
+    close_during_a_request(0)
+    assert len(registered()) == 1
+    eventually(next_client_leaves_none)
+
+
+def test_regions_go_with_close_whichever_loops_made_them(url, registered):
+    client = AsyncFastNNClient(url, "rows", shared_memory=True)
+    for value in range(3):
+        asyncio.run(client.request([[[value]]]))
+    idle = asyncio.new_event_loop()
+    idle.run_until_complete(client.request([[[3]]]))
+    assert registered()
+    asyncio.run(client.close())
+    assert registered() == {}
+    idle.run_until_complete(idle.shutdown_asyncgens())
+    idle.close()
+
+
+def test_a_small_dev_shm_is_left_to_the_server(connect, zoo, registered, monkeypatch, caplog):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: (2**22, 0, 2**22))
+    client = connect(zoo, "rows", shared_memory=True)
+    client.request([[[1]]])
+    assert len(registered()) == 1
+    large = torch.ones(1, 2**18, dtype=torch.int32)
+    assert all(torch.equal(client.request(large).x_out, large) for _ in range(2))
+    assert registered() == {}
+    assert caplog.text.count("/dev/shm is too small") == 1

@@ -2,6 +2,7 @@
 
 import json
 import time
+from pathlib import Path
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
@@ -18,6 +19,8 @@ class TritonPythonModel:
     def answer(self, request):
         parameters = json.loads(request.parameters())
         time.sleep(parameters.get("sleep", 0))
+        if journal := parameters.get("until_cancelled"):
+            self.wait_for_cancel(request, Path(journal))
         tensors = [self.echo(tensor) for tensor in reversed(request.inputs())]
         if "rows" in self.outputs:
             x = pb_utils.get_input_tensor_by_name(request, "x").as_numpy()
@@ -33,6 +36,13 @@ class TritonPythonModel:
         if "parameters" in self.outputs:
             tensors.append(pb_utils.Tensor("parameters", np.array([request.parameters()], object)))
         return pb_utils.InferenceResponse(tensors)
+
+    def wait_for_cancel(self, request, journal):
+        for _ in range(1000):
+            if request.is_cancelled():
+                journal.touch()
+                return
+            time.sleep(0.02)
 
     def echo(self, tensor):
         name = tensor.name() + "_out"
