@@ -22,6 +22,8 @@ nav:
       - processors.md
       - vision.md
       - generation.md
+      - language-modeling.md
+      - speech-recognition.md
       - evaluation.md
       - files.md
       - reports.md

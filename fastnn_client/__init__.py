@@ -31,6 +31,7 @@ _HOMES = {
     "Report": "_reports.report",
     "TLS": "_values.endpoint",
     "TensorSpec": "_values.spec",
+    "bench": "_load.load_test",
     "evaluate": "_evaluation.scoring",
     "export_model": "_export.exporter",
     "iter_predictions": "_evaluation.prediction",
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
     from fastnn_client._files.reading import read_examples
     from fastnn_client._generation.speech import AudioChunk, write_wav
     from fastnn_client._generation.text import Completion
+    from fastnn_client._load.load_test import bench
     from fastnn_client._reports.report import Report
     from fastnn_client._serving.local import LocalTriton
     from fastnn_client._values.endpoint import TLS
@@ -86,6 +88,7 @@ __all__ = [
     "TensorSpec",
     "TransportError",
     "Unavailable",
+    "bench",
     "evaluate",
     "export_model",
     "iter_predictions",

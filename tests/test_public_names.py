@@ -12,8 +12,9 @@ import typer
 import fastnn_client
 from fastnn_client import metrics, processors
 from fastnn_client._cli.app import app
-from fastnn_client._clients import calls, generations, sequences, server, streams
+from fastnn_client._clients import generations, sequences, server, streams
 from fastnn_client._generation.options import GenerateOptions
+from fastnn_client._values.call_options import CallOptions
 
 MODULES = (fastnn_client, processors, metrics)
 RETURNED = (streams.Stream, generations.Generation, sequences.Sequence, server.Server)
@@ -48,7 +49,7 @@ def public_names():
         yield value.__name__
         inherited = dir(processors.Processor) if processors.Processor in value.__mro__[1:] else ()
         yield from (value.__name__ + member for member in members(value, inherited))
-    for options in (calls.CallOptions, GenerateOptions):
+    for options in (CallOptions, GenerateOptions):
         yield from (f"{options.__name__}.{name}" for name in options.__annotations__)
     for name, command in typer.main.get_command(app).commands.items():
         yield from (f"fastnn {name} {' '.join(p.opts + p.secondary_opts)}" for p in command.params)

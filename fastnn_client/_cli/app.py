@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperCommand
 
 from fastnn_client import __version__
-from fastnn_client._cli import eval, export, generate, inspect, predict, serve, speak
+from fastnn_client._cli import bench, eval, export, generate, inspect, predict, serve, speak
 from fastnn_client._values.errors import FastNNError
 
 app = typer.Typer(
@@ -61,7 +61,7 @@ class _Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-for _module in (eval, predict, generate, speak, export, serve, inspect):
+for _module in (eval, predict, bench, generate, speak, export, serve, inspect):
     app.command(_module.__name__.rpartition(".")[2], cls=_Command)(_module.command)
 
 

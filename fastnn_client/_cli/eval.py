@@ -1,11 +1,10 @@
 """fastnn eval"""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option, echo
+from typer import Option
 
 from fastnn_client._cli.connection import Connection
 from fastnn_client._cli.data_flags import DataFlags, name_value_pairs
@@ -14,6 +13,7 @@ from fastnn_client._cli.job import open_job
 from fastnn_client._cli.model_flags import ModelFlags, PacingFlags
 from fastnn_client._cli.option_groups import with_option_groups
 from fastnn_client._cli.predict import saying_how_to_resume
+from fastnn_client._cli.report_flags import ReportFlags
 from fastnn_client._values.errors import InputError, TransportError
 from fastnn_client.processors._table import processor_class
 
@@ -26,15 +26,7 @@ def command(
     *,
     model_flags: ModelFlags,
     pacing: PacingFlags,
-    as_json: Annotated[
-        bool, Option("--json", help="Print the report as one JSON object, not as a table.")
-    ] = False,
-    report_files: Annotated[
-        list[Path] | None,
-        Option(
-            "--report", metavar="FILE", help="Save the report: .json, .html or .md; repeatable."
-        ),
-    ] = None,
+    report_flags: ReportFlags,
     predictions: Annotated[
         Path | None, Option(metavar="FILE", help="Save each example's result and label here.")
     ] = None,
@@ -63,7 +55,8 @@ def command(
     """Score a model on a labelled dataset."""
     renamed = name_value_pairs(label_map, "--label-map", "neg=NEGATIVE")
     earlier = Path(against) if against and _is_predictions_file(Path(against)) else None
-    _check_files(data_flags, report_files or [], predictions, earlier)
+    report_flags.check(data_flags)
+    _check_files(data_flags, report_flags.report_files or [], predictions, earlier)
     if resume and not predictions:
         raise InputError("--resume needs --predictions FILE, which is what a run goes on from")
     if gates.fail_if_worse and not against:
@@ -111,12 +104,7 @@ def command(
         if local is not None:
             compared = compare_outputs(job.client(), local, examples, processor, **vars(pacing))
             report = replace(report, comparison=compared)
-
-        try:
-            echo(json.dumps(report.to_dict()) if as_json else str(report))
-        finally:  # a closed pipe must not cost the saved reports
-            for path in report_files or ():
-                report.save(path)
+        report_flags.deliver(report)
     gates.check(report)
 
 
@@ -130,10 +118,6 @@ def _check_files(
 ) -> None:
     if earlier and not earlier.is_file():
         raise InputError(f"--against: there is no file {earlier}")
-    for path in reports:
-        if path.suffix.lower() not in (".json", ".html", ".htm", ".md"):
-            raise InputError(f"--report {path}: the name must end in .json or .html, or .md")
-        data_flags.check_destination(path, "--report")
     if predictions:
         data_flags.check_destination(predictions, "--predictions")
     paths = [path.resolve() for path in (*set(reports), predictions, earlier) if path]

@@ -51,12 +51,12 @@ class Job:
     def processor(self, **defaults: Any) -> "Processor[Any]":
         """The task's processor, with `--option` over `defaults`."""
         from fastnn_client.processors._shared.served_checkpoint import load_for_client
-        from fastnn_client.processors._shared.stages import builds_from_checkpoint
+        from fastnn_client.processors._shared.stages import redefines
 
         flags, kind = self._flags, processor_class(self.task)
         options = defaults | read_options(flags.option_texts(), kind)
         checkpoint = flags.checkpoint or self.checkpoint
-        if not builds_from_checkpoint(kind):
+        if not redefines(kind, "from_pretrained"):
             return construct(kind, options)  # type: ignore[no-any-return]
         _hide_weight_loading_bars()
         options["trust_remote_code"] = flags.trust_remote_code
@@ -74,6 +74,8 @@ class Job:
                 raise
             raise InputError(f"{error}. Name another with --checkpoint") from None
         del options["trust_remote_code"]
+        if redefines(kind, "from_client"):
+            return kind.from_client(self.client(), **options)
         try:
             return construct(kind, options).for_model(self.client())  # type: ignore[no-any-return]
         except InputError as error:

@@ -15,6 +15,7 @@ from fastnn_client._cli.job import open_job
 from fastnn_client._cli.model_flags import ModelFlags, PacingFlags
 from fastnn_client._cli.option_groups import with_option_groups
 from fastnn_client._values.errors import InputError
+from fastnn_client.processors._table import processor_class
 
 if TYPE_CHECKING:
     from fastnn_client._predictions.writers import LinesWriter
@@ -44,11 +45,9 @@ def command(
 ) -> None:
     """Write a model's prediction for each example."""
     output = None if output == Path("-") else output
-    if output:
-        data_flags.check_destination(output, "--output")
-    elif resume:
+    if resume and not output:
         raise InputError("--resume needs --output FILE, which is what a run goes on from")
-    elif _stdout_is(data_flags.data):
+    if not output and _stdout_is(data_flags.data):
         raise InputError(f"stdout goes to the input, {data_flags.data}; send it to another file")
 
     with open_job(model_flags, connection) as job:
@@ -57,9 +56,11 @@ def command(
         from fastnn_client._predictions.writers import open_writer
 
         writer = open_writer(output, resume)
-        if writer.lines_path:
-            data_flags.check_destination(writer.lines_path, "--output")
-        examples = data_flags.read(job.task, labels=False, **({"keep": keep} if keep else {}))
+        if output and processor_class(job.task).sent_as == "speak":
+            output.parent.mkdir(parents=True, exist_ok=True)  # it will hold a file for each line
+        for path in filter(None, {output, writer.lines_path}):
+            data_flags.check_destination(path, "--output")
+        examples = data_flags.read(job.task, labels=False, keep=keep or ())
         processor = job.processor()
         pipeline = Pipeline(job.client(), processor, **vars(pacing))
         # On one terminal, the bar would be drawn over the lines.

@@ -15,7 +15,7 @@ from fastnn_client._evaluation.pipeline import Numbered
 from fastnn_client._evaluation.tally import shortened
 from fastnn_client._predictions import typed_json
 from fastnn_client._predictions.fingerprints import processor_options
-from fastnn_client._predictions.prediction_lines import Record
+from fastnn_client._predictions.prediction_lines import Record, plain
 from fastnn_client._predictions.saved import SavedPredictions
 from fastnn_client._reports.report import Change
 from fastnn_client._values.errors import InputError
@@ -23,7 +23,7 @@ from fastnn_client._values.version_record import served_record
 from fastnn_client.metrics import Metric
 from fastnn_client.processors._shared.base import Processor, Verdict
 from fastnn_client.processors._shared.served_checkpoint import served_labels
-from fastnn_client.processors._shared.stages import builds_from_checkpoint
+from fastnn_client.processors._shared.stages import redefines
 
 _log = logging.getLogger("fastnn_client")
 
@@ -49,7 +49,8 @@ class ServedOther:
 
 
 class SavedOther:
-    """The results and targets that `evaluate` saved, in the other model's own labels."""
+    """An earlier run. `evaluate` saves exact results and targets, in that model's own labels.
+    Those of `predict` are read back by the processor."""
 
     def __init__(self, path: Path, scorer: Scorer) -> None:
         if not path.is_file():
@@ -58,17 +59,18 @@ class SavedOther:
         self._saved = saved = SavedPredictions(path, "compare against")
         processor = scorer.processor
         task = processor and (processor.task or type(processor).__name__)
-        if not saved.run.get("options", {}).get("scored"):
-            raise saved.refusal("it holds no labels; write it with `fastnn eval --predictions`")
-        if saved.run.get("task") != task:
+        if saved.run.get("task", task) != task:
             raise saved.refusal(f"it is for {saved.run.get('task')}, not for {task}")
+        self._options = saved.run.get("options", {})
+        if processor is None and not self._options.get("scored"):
+            raise saved.refusal("it holds no targets; write it with evaluate(predictions=)")
 
     def default_metrics(self) -> dict[str, Metric]:
         if (processor := self.scorer.processor) is None:
             return dict(self.scorer.default_metrics())
         # A number such as a threshold belongs to the model that it was chosen for.
         theirs = copy.copy(processor)
-        for name, value in self._saved.run["options"].items():
+        for name, value in self._options.items():
             if isinstance(value, float) and isinstance(vars(theirs).get(name), float):
                 setattr(theirs, name, value)
         return theirs.default_metrics()
@@ -79,6 +81,9 @@ class SavedOther:
             fingerprint, name = self.scorer.identify(index, example)
             if index >= saved.count:
                 raise saved.refusal(f"it ends before {name}: it is unfinished, or of other data")
+            if (processor := self.scorer.processor) and not self._options.get("scored"):
+                yield self._from_prediction(processor, index, example, name)
+                continue
             lines = saved.take(index, fingerprint, name)
             with saved.reading(name):
                 if self.scorer.processor is None:
@@ -88,6 +93,30 @@ class SavedOther:
 
     def require_count(self, total: int) -> None:
         self._saved.require_count(total)
+
+    def _from_prediction(
+        self, processor: Processor[Any], index: int, given: Any, name: str
+    ) -> Outcome:
+        line, example = self._saved.take(index, None, name)[0], processor.as_example(given)
+        if not _repeats_inputs(line, example, processor):
+            raise self._saved.refusal(f"it was made from other data: {name} differs")
+        with self._saved.reading(name):
+            result = processor.read_prediction(example, line)
+        target = processor.target(example)
+        verdict = processor.judge(example, result, target)
+        return Outcome(result, target, "", [(name, verdict)] if verdict else [])
+
+
+def _repeats_inputs(line: Record, example: Any, processor: Processor[Any]) -> bool:
+    """Whether all that the line says of its example, which must be something, fits this one."""
+    columns = processor.file_columns
+    keys = {"id", "tokens", *(columns.inputs if columns else ())} & line.keys() & example.keys()
+
+    def form(key: str, value: Any) -> Any:
+        is_file = columns and columns.suffixes and key == columns.main
+        return Path(str(value)).name if is_file else plain(value, exact=True)
+
+    return bool(keys) and all(form(key, line[key]) == form(key, example[key]) for key in keys)
 
 
 def _as_saved(line: Record, name: str) -> Outcome:
@@ -103,7 +132,7 @@ def processor_for(
 ) -> Processor[Any]:
     """The other model's own tokenizer and labels, with the options that the user chose."""
     kind = type(processor)
-    if not builds_from_checkpoint(kind):
+    if not redefines(kind, "from_pretrained"):
         return processor
     if not served_record(other).checkpoint:
         _log.warning(

@@ -60,9 +60,7 @@ class Budget:
             rows=min(processor.batch_rows, most_rows),
             tokens=tokens,
             most_rows=most_rows,
-            most_tokens=tokens
-            if fixed
-            else getattr(processor, "max_batch_tokens", None) or float("inf"),
+            most_tokens=tokens if fixed else processor.max_batch_tokens or float("inf"),
             fixed=fixed or bool(exact),
             exact_rows=exact,
             width=processor.padded_width,

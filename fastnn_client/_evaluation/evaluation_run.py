@@ -63,6 +63,7 @@ class Evaluation:
             Changes(),
             hashlib.blake2b(digest_size=8),
         )
+        self._resumed = 0
         self._figures = processor.run_figures() if processor else None
         began_at, statistics = datetime.now(timezone.utc), ServerStatistics(scorer.sender.client)
         began, total = time.perf_counter(), estimate(data)
@@ -160,6 +161,8 @@ class Evaluation:
     def _update(self, outcomes: Sequence[Outcome]) -> None:
         self._ours.update(*self.scorer.metric_inputs(outcomes))
         self._tally.add(outcomes)
+        if self.writer:
+            self._resumed += sum(outcome.examples for outcome in outcomes if not outcome.lines)
         self._digest.update("".join(outcome.fingerprint for outcome in outcomes).encode())
         if self._figures:
             self._figures.update([outcome.prediction for outcome in outcomes])
@@ -186,7 +189,7 @@ class Evaluation:
             compared = self._ours.against(self._theirs)
             against = replace(compared, name=self.other.name, **self._changes.fields())
         # A speed would count the examples of the earlier run, and only this run's time.
-        resumed = bool(self.writer and self.writer.saved and self.writer.saved.count)
+        resumed = self._resumed
         figures = (
             self._figures.compute(float("nan") if resumed else seconds) if self._figures else {}
         )
@@ -197,6 +200,7 @@ class Evaluation:
             against=against,
             figures={name: value for name, value in figures.items() if value == value},
             examples=tally.examples,
+            resumed=resumed,
             seconds=seconds,
             latency=latencies.summary(),
             timing=timing,

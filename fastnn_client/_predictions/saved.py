@@ -22,7 +22,7 @@ class SavedPredictions:
     Attributes:
         count: How many examples, or batches of a DataLoader, it holds.
         size: Where they end in the file.
-        run: What the first line says of the run that wrote them.
+        run: What the first line says of the run that wrote them. Format 1 says nothing.
     """
 
     def __init__(self, path: Path, purpose: str) -> None:
@@ -39,14 +39,14 @@ class SavedPredictions:
         self._units, self._position = self._read(), 0
         first = next(self._read())[0] if self.count else {}
         self.run: Mapping[str, Any] = first.get("run") or {}
-        if self.count and not (isinstance(self.run, dict) and self.run):
-            raise self.refusal("its first line does not say which run wrote it")
+        if not isinstance(self.run, dict):
+            self.run = {}
 
-    def take(self, position: int, fingerprint: str, name: str) -> list[Record]:
+    def take(self, position: int, fingerprint: str | None, name: str) -> list[Record]:
         """The lines at a position below `count`. Positions must rise."""
         records = next(islice(self._units, position - self._position, None))
         self._position = position + 1
-        if records[0].get("fingerprint") != fingerprint:
+        if fingerprint and records[0].get("fingerprint") != fingerprint:
             raise self.refusal(f"it was made from other data or labels: {name} differs")
         return records
 
@@ -55,11 +55,15 @@ class SavedPredictions:
         """Name the example whose line cannot be turned back into a result."""
         try:
             yield
+        except InputError as error:
+            raise self.refusal(f"{name}: {error}") from error
         except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
             raise self.refusal(f"the line of {name} cannot be read: {error!r}") from error
 
     def require_run(self, run: Mapping[str, Any]) -> None:
         """Refuse lines that another model, version or set of options made."""
+        if self.count and not self.run:
+            raise self.refusal("its first line does not say which model and options made it")
         ours, theirs = _flat(run), _flat(self.run)
         differing = [key for key in {**theirs, **ours} if ours.get(key) != theirs.get(key)]
         if self.count and differing:

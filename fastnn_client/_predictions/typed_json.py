@@ -47,9 +47,9 @@ def dump(value: Any) -> Any:
         kind = next(name for name, kind in _COLLECTIONS.items() if isinstance(value, kind))
         return {"$": kind, "items": [dump(item) for item in value]}
     if isinstance(value, torch.Tensor):
-        flat = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+        flat = torch.empty(value.numel(), dtype=value.dtype).copy_(value.detach().reshape(-1))
         form = {"$": "tensor", "dtype": str(value.dtype).removeprefix("torch.")}
-        return {**form, "shape": list(value.shape), "content": _text(flat.numpy().tobytes())}
+        return {**form, "shape": list(value.shape), "content": _text(flat.view(torch.uint8).numpy().tobytes())}
     if isinstance(value, bytes):
         return {"$": "bytes", "content": _text(value)}
     if isinstance(value, Mapping):

@@ -20,8 +20,9 @@ def overrides(processor: Processor[Any], name: str, other: str) -> bool:
     return other not in first
 
 
-def builds_from_checkpoint(kind: type[Processor[Any]]) -> bool:
-    return sum("from_pretrained" in vars(base) for base in kind.__mro__) > 1
+def redefines(kind: type[Processor[Any]], name: str) -> bool:
+    """Whether a class has its own version of one of `Processor`'s methods."""
+    return sum(name in vars(base) for base in kind.__mro__) > 1
 
 
 def encode_examples(

@@ -75,6 +75,7 @@ def server(tmp_path_factory, make_checkpoint, classifier):
     repository = tmp_path_factory.mktemp("repository")
     checkpoints = {
         "classifier": classifier,
+        "contrary": make_checkpoint("ForSequenceClassification", ("pos", "neg")),
         "tagger": make_checkpoint("ForTokenClassification", ("O", "B-THING", "I-THING")),
         "embedder": make_checkpoint("Model"),
         "answerer": make_checkpoint("ForQuestionAnswering"),

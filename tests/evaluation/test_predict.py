@@ -4,9 +4,8 @@ import pytest
 import torch
 from text import tiny_checkpoints as tiny
 
-from fastnn_client import InputError, ServerError, predict
+from fastnn_client import InputError, ServerError, iter_predictions, predict
 from fastnn_client._evaluation.comparison import compare
-from fastnn_client._evaluation.prediction import iter_predictions
 from fastnn_client.processors import (
     QuestionAnsweringProcessor,
     TextClassificationProcessor,

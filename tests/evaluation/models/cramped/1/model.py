@@ -1,0 +1,16 @@
+import numpy as np
+import triton_python_backend_utils as triton
+
+
+class TritonPythonModel:
+    def execute(self, requests):
+        return [self.answer(triton.get_input_tensor_by_name(r, "input_ids")) for r in requests]
+
+    def answer(self, tensor):
+        ids = tensor.as_numpy()
+        if ids.size > 700:
+            return triton.InferenceResponse(error=triton.TritonError("CUDA out of memory"))
+        if (ids == 1).any():
+            return triton.InferenceResponse(error=triton.TritonError("unknown token"))
+        seen = np.stack([ids[:, 0], np.full(len(ids), ids.size)], 1)
+        return triton.InferenceResponse([triton.Tensor("seen", seen)])
