@@ -25,6 +25,7 @@ nav:
       - language-modeling.md
       - speech-recognition.md
       - evaluation.md
+      - long-runs.md
       - files.md
       - reports.md
       - scores.md

@@ -98,10 +98,12 @@ class SavedOther:
         self, processor: Processor[Any], index: int, given: Any, name: str
     ) -> Outcome:
         line, example = self._saved.take(index, None, name)[0], processor.as_example(given)
-        if not _repeats_inputs(line, example, processor):
-            raise self._saved.refusal(f"it was made from other data: {name} differs")
         with self._saved.reading(name):
             result = processor.read_prediction(example, line)
+        if not _repeats_inputs(
+            line, {**example, **processor.prediction_fields(example, result)}, processor
+        ):
+            raise self._saved.refusal(f"it was made from other data: {name} differs")
         target = processor.target(example)
         verdict = processor.judge(example, result, target)
         return Outcome(result, target, "", [(name, verdict)] if verdict else [])

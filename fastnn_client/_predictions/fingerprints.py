@@ -83,15 +83,27 @@ def processor_options(processor: Processor[Any], *, whole: bool = False) -> dict
 
     With `whole`, an object such as a tokenizer is there too, as a digest.
     """
-    options = {}
-    for name in inspect.signature(type(processor)).parameters:
+    kept: dict[str, Any] = {}
+    for name, parameter in inspect.signature(type(processor)).parameters.items():
         value = getattr(processor, name, getattr(processor, f"_{name}", None))
+        is_keywords = parameter.kind is parameter.VAR_KEYWORD
+        kept |= (
+            (dict(value) if isinstance(value, Mapping) else {}) if is_keywords else {name: value}
+        )
+    options = {}
+    for name, value in kept.items():
         value = getattr(value, "names", value)  # a model's labels
         if _is_plain(value) and not (_SECRET.search(name) and isinstance(value, str | Mapping)):
-            options[name] = json.loads(_encode(value))
+            options[name] = _without_secrets(json.loads(_encode(value)))
         elif whole and not _SECRET.search(name):
             options[name] = digest(_encode(_content(value)).encode())
     return options
+
+
+def _without_secrets(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {k: _without_secrets(item) for k, item in value.items() if not _SECRET.search(k)}
 
 
 def _is_plain(value: Any) -> bool:
@@ -105,4 +117,6 @@ def _content(value: Any) -> Any:
         return tokenizer_fingerprint(value)
     if hasattr(value, "to_dict"):
         return sorted(value.to_dict().items())
+    if isinstance(value, Mapping | list | tuple | bytes | os.PathLike) or hasattr(value, "shape"):
+        return value
     return getattr(value, "__qualname__", type(value).__qualname__)

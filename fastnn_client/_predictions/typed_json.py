@@ -49,7 +49,11 @@ def dump(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         flat = torch.empty(value.numel(), dtype=value.dtype).copy_(value.detach().reshape(-1))
         form = {"$": "tensor", "dtype": str(value.dtype).removeprefix("torch.")}
-        return {**form, "shape": list(value.shape), "content": _text(flat.view(torch.uint8).numpy().tobytes())}
+        return {
+            **form,
+            "shape": list(value.shape),
+            "content": _text(flat.view(torch.uint8).numpy().tobytes()),
+        }
     if isinstance(value, bytes):
         return {"$": "bytes", "content": _text(value)}
     if isinstance(value, Mapping):
