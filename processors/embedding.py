@@ -264,6 +264,10 @@ class EmbeddingProcessor(WholeTextProcessor[Embedding]):
             return {**inputs, "similarity": result.similarity}
         return {**inputs, "embedding": result.vector.tolist()}
 
+    def read_prediction(self, example: Any, fields: Mapping[str, Any]) -> Embedding:
+        nothing = torch.empty(0)  # a pair's line holds no vectors
+        return Embedding(nothing, nothing, require_score(require(fields, "similarity")))
+
     def prediction_array(self, result: Embedding) -> torch.Tensor:
         if result.pair_vector is None:
             return result.vector

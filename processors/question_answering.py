@@ -23,6 +23,7 @@ from fastnn_client.processors._shared.checkpoints import token_limit
 from fastnn_client.processors._shared.example_errors import echo_inputs, require, require_text
 from fastnn_client.processors._shared.export_recipe import ExportRecipe
 from fastnn_client.processors._shared.file_columns import CellReader, FileColumns
+from fastnn_client.processors._shared.labels import require_score
 from fastnn_client.processors._shared.text import TextProcessor, check_overlap, trim
 from fastnn_client.processors._shared.tokenizing import encode_texts, enough_ids
 
@@ -233,6 +234,16 @@ class QuestionAnsweringProcessor(TextProcessor[Answer]):
     def prediction_fields(self, example: Any, result: Answer) -> dict[str, Any]:
         span = {"score": result.score, "start": result.start, "end": result.end}
         return {**echo_inputs(example, "question"), "answer": result.text, **span}
+
+    def read_prediction(self, example: Any, fields: Mapping[str, Any]) -> Answer:
+        text, context = require_text(fields, "answer"), require_text(example, "context")
+        start, end, score = (
+            require_score(require(fields, key)) for key in ("start", "end", "score")
+        )
+        span = Span(text, int(start), int(end), score)
+        if context[span.start : span.end] != text:
+            raise InputError(f"its answer {text!r:.80} is not at that place in this context")
+        return Answer(text, span.start, span.end, score, (span,))
 
     def target(self, example: Mapping[str, Any]) -> list[str]:
         texts = _answer_texts(require(example, "answers"))

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import Any
 
+import numpy as np
 import torch
 
 from fastnn_client._values.errors import InputError
@@ -15,6 +16,7 @@ from fastnn_client.metrics.classification import MultiLabelScores
 from fastnn_client.metrics.spearman import Spearman
 from fastnn_client.processors._shared.base import Verdict
 from fastnn_client.processors._shared.batches import Row
+from fastnn_client.processors._shared.cells import as_list
 from fastnn_client.processors._shared.classification import Classification, Classifier, by_name
 from fastnn_client.processors._shared.example_errors import echo_inputs, require
 from fastnn_client.processors._shared.export_recipe import ExportRecipe
@@ -129,6 +131,27 @@ class TextClassificationProcessor(WholeTextProcessor[Classification], Classifier
             return inputs | {"score": result.score}
         labels = {} if self._is_regression else {"labels": result.labels}
         return inputs | labels | {"scores": by_name(self.labels.names, result.scores)}
+
+    def read_prediction(self, example: Any, fields: Mapping[str, Any]) -> Classification:
+        if self.problem_type == _SINGLE:
+            return super().read_prediction(example, fields)
+        names = self.labels.names
+        if self._is_regression and len(names) == 1:
+            score = require_score(require(fields, "score"))
+            return Classification(names[0], score, names, (score,), names)
+        scores = self._read_scores(fields)
+        best = int(scores.argmax())
+        chosen = [best]
+        if self.problem_type == _MULTI:
+            chosen = sorted(map(self._named, as_list(require(fields, "labels"), "labels")))
+            # Scores are rounded in a line, and must stay on their side of the threshold.
+            applies, least = np.isin(np.arange(len(names)), chosen), np.float32(self.threshold)
+            above = np.maximum(scores, np.nextafter(least, np.float32(np.inf)))
+            scores = np.where(applies, above, np.minimum(scores, least))
+        applying = tuple(names[label_id] for label_id in chosen)
+        return Classification(
+            names[best], float(scores[best]), applying, tuple(scores.tolist()), names
+        )
 
     def target(self, example: Mapping[str, Any]) -> Any:
         if "label" not in example and "labels" in example:  # as transformers' Trainer names it

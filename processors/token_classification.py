@@ -298,6 +298,15 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
         tags = {"tags": result.tags} if example.get("text") is None or "tokens" in example else {}
         return {**echo_inputs(example, "text", "tokens"), "entities": entities, **tags}
 
+    def read_prediction(self, example: Any, fields: Mapping[str, Any]) -> Tagging:
+        words = _read_words(example)
+        tags = as_list(require(fields, "tags"), "tags")
+        if len(tags) != len(words):
+            raise InputError(f"its line has {len(tags)} tags for {len(words)} words")
+        # The scores take only the tags. A word without tokens is outside in any scheme.
+        read = (tag if tag == OUTSIDE else self._read_tag(tag) for tag in tags)
+        return Tagging((), tuple(words), tuple(read))
+
     def target(self, example: Mapping[str, Any]) -> list[str]:
         if holds_ids(example):
             given = self._own_tokens(example)[1]

@@ -159,7 +159,7 @@ class TokenizedProcessor(Processor[Outputs]):
         ):
             label = [item if item == IGNORED else self._labels.find(item) for item in label]
         array = as_array("labels", label).copy()
-        batched = array.ndim == 2 and array.shape == np.shape(example.get("input_ids"))
+        batched = array.ndim == 2 and array.shape == np.shape(example.get("input_ids", ()))
         return array[0] if batched else array
 
     def collate(self, rows: Sequence[Row]) -> Batch:
@@ -188,7 +188,8 @@ class TokenizedProcessor(Processor[Outputs]):
         """Each row's part of an output, without padding. Tensors are copies, to free the batch."""
         width, is_tensor = rows[0].context, isinstance(output, torch.Tensor)
         if not has_token_axis(name, output[0], width):
-            return torch.unbind_copy(output) if is_tensor else list(output)
+            split: Any = torch.unbind_copy if is_tensor else list  # its stub lacks the result
+            return list(split(output))
         left = self.padding_side == "left"
         parts = (
             own[width - row.length :] if left else own[: row.length]

@@ -309,6 +309,13 @@ class Processor(Generic[ResultT]):
             return {field.name: getattr(result, field.name) for field in fields(result)}
         return {"prediction": result}
 
+    def read_prediction(self, example: Any, fields: Mapping[str, Any]) -> ResultT:
+        """A result that can be scored, from the fields of a line that `fastnn predict` wrote."""
+        raise InputError(
+            "a line of `fastnn predict` does not hold all that scoring needs; write the file with "
+            "`fastnn eval --predictions`"
+        )
+
     def prediction_array(self, result: ResultT) -> Any:
         """The result's row in a `.npy` file."""
         if not hasattr(result, "__array__"):

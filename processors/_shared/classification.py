@@ -11,12 +11,19 @@ import numpy as np
 import torch
 
 from fastnn_client._values.errors import InputError
+from fastnn_client._values.folding import fold
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.classification import ClassificationScores
 from fastnn_client.processors._shared.base import Described, Processor, Verdict
-from fastnn_client.processors._shared.batches import Row, find_output, output_name, require_numbers
+from fastnn_client.processors._shared.batches import (
+    Array,
+    Row,
+    find_output,
+    output_name,
+    require_numbers,
+)
 from fastnn_client.processors._shared.example_errors import require
-from fastnn_client.processors._shared.labels import Labels
+from fastnn_client.processors._shared.labels import Labels, require_score
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -124,6 +131,28 @@ class Classifier(Processor[Classification]):
     def prediction_fields(self, example: Any, result: Classification) -> dict[str, Any]:
         scores = by_name(self.labels.names, result.scores, _LISTED_SCORES)
         return {"label": result.label, "score": result.score, "scores": scores}
+
+    def read_prediction(self, example: Any, fields: Mapping[str, Any]) -> Classification:
+        best, scores = self._named(require(fields, "label")), self._read_scores(fields)
+        scores[best] = require_score(require(fields, "score"))
+        # Scores are rounded in a line, and the label must still win.
+        below = np.nextafter(scores[best], np.float32(-np.inf))
+        scores = np.where(np.arange(len(scores)) == best, scores, np.minimum(scores, below))
+        label, names = self.labels.names[best], self.labels.names
+        return Classification(label, float(scores[best]), (label,), tuple(scores.tolist()), names)
+
+    def _read_scores(self, fields: Mapping[str, Any]) -> Array:
+        """A line's scores by our ids, with 0 for those that it does not list."""
+        listed = require(fields, "scores")
+        if not isinstance(listed, Mapping):
+            raise InputError(f"'scores' must give a score for each name, not {listed!r:.80}")
+        folded = {fold(name): require_score(score) for name, score in listed.items()}
+        return np.array([folded.get(fold(name), 0) for name in self.labels.names], np.float32)
+
+    def _named(self, name: Any) -> int:
+        if not isinstance(name, str) or name not in self.labels:
+            raise InputError(f"its prediction {name!r:.80} is none of this model's labels")
+        return self.labels.find(name)
 
     def target(self, example: Any) -> Any:
         return self.labels.find(require(example, "label"))

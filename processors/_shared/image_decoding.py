@@ -38,13 +38,13 @@ def open_image(source: Any) -> Image.Image:
                 _check_size(image, name)
                 image.load()
                 return _upright_rgb(image)
-        image = _in_memory(source)
-        _check_size(image, name)
+        given = _in_memory(source)
+        _check_size(given, name)
         with _loading:
-            image.load()
-            image.getexif()
-        upright = _upright_rgb(image)
-        return image.copy() if upright is image else upright
+            given.load()
+            given.getexif()
+        upright = _upright_rgb(given)
+        return given.copy() if upright is given else upright
 
 
 def image_bytes(source: Any) -> bytes:

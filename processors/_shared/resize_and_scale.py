@@ -52,7 +52,7 @@ class ResizeAndScale:
         given, crop = processor.size, None
         if given.get("longest_edge"):
             raise ValueError("the samples are too square to show this limit")
-        size = given.get("shortest_edge") or (given["width"], given["height"])
+        size: Any = given.get("shortest_edge") or (given["width"], given["height"])
         if share := getattr(processor, "crop_pct", None):
             crop = size, size
             size = int(size / share) if size < _LARGEST_CROPPED else crop

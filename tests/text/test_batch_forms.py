@@ -1,5 +1,6 @@
 """The batch forms: what they give, what they spare, and the subclasses written before them."""
 
+import json
 import pickle
 from types import SimpleNamespace
 
@@ -20,6 +21,7 @@ from fastnn_client.processors import (
 )
 from fastnn_client.processors._shared.tokenizing import enough_ids
 
+MULTI = "multi_label_classification"
 TOKENIZER = tiny.wordpiece_tokenizer()
 TOKENIZERS = [TOKENIZER, tiny.byte_level_tokenizer(), tiny.metaspace_tokenizer()]
 TEXTS = [tiny.sentence(words, words) for words in (1, 3, 9, 20, 200)]
@@ -207,3 +209,49 @@ def test_an_xlnet_is_still_padded_on_the_left(tmp_path):
     tiny.wordpiece_tokenizer(padding_side="left").save_pretrained(tmp_path)
     transformers.XLNetConfig().save_pretrained(tmp_path)
     assert TextClassificationProcessor.from_pretrained(tmp_path).padding_side == "left"
+
+
+def scores_of(processor, results, examples):
+    (metric,) = processor.default_metrics().values()
+    metric.update(*processor.metric_inputs(results, list(map(processor.target, examples))))
+    return metric.compute()
+
+
+@pytest.mark.parametrize(
+    ("head", "kind", "options"),
+    [
+        ("ForSequenceClassification", TextClassificationProcessor, {}),
+        ("ForSequenceClassification", TextClassificationProcessor, {"problem_type": MULTI}),
+        ("ForTokenClassification", TokenClassificationProcessor, {}),
+        ("ForQuestionAnswering", QuestionAnsweringProcessor, {}),
+        ("Model", EmbeddingProcessor, {}),
+    ],
+)
+def test_a_prediction_line_scores_as_its_result(tmp_path, head, kind, options):
+    labels = None if head == "ForQuestionAnswering" else tiny.TAGS
+    model = tiny.save_checkpoint(tmp_path, f"Bert{head}", labels)
+    processor = kind.from_pretrained(tmp_path, **options)
+    texts = [tiny.sentence(6, seed) for seed in range(20)]
+    examples = [
+        {
+            "text": text,
+            "text_pair": "a",
+            "label": i % 5,
+            "tokens": text.split(),
+            "tags": [i % 5] * 6,
+        }
+        | {"question": "who", "context": text, "answers": text[:15]}
+        for i, text in enumerate(texts)
+    ]
+    results = tiny.run_locally(processor, model, examples)
+    lines = json.loads(json.dumps(list(map(processor.prediction_fields, examples, results))))
+    read = list(map(processor.read_prediction, examples, lines))
+    assert scores_of(processor, read, examples) == scores_of(processor, results, examples)
+
+
+def test_a_lines_label_wins_a_rounded_tie_and_goes_by_name():
+    line = {"label": "positive", "score": 0.5, "scores": {"negative": 0.5, "positive": 0.5}}
+    result = classifier().read_prediction({}, line)
+    assert scores_of(classifier(), [result], [{"label": 2}])["accuracy"] == 100
+    with pytest.raises(InputError, match="'1' is none of this model's labels"):
+        classifier().read_prediction({}, {**line, "label": "1"})
