@@ -1,0 +1,1 @@
+../../talker/1/model.py
