@@ -13,7 +13,7 @@ from fastnn_client._load.traffic import FixedConcurrency, FixedRate, Traffic, po
 from fastnn_client._load.window import Window
 from fastnn_client._load.workload import Workload
 from fastnn_client._reports.load_report import Level
-from fastnn_client._reports.server_times import ServerStatistics
+from fastnn_client._reports.server_times import ServerStatistics, ServerTimes
 from fastnn_client._transports.deadline import Cancellation
 from fastnn_client._values.errors import FastNNError, RequestTimeout
 
@@ -108,14 +108,13 @@ class Levels:
         last = traffic.finish(min(max(_LEAST_PATIENCE, 20 * self.alone_seconds), _MOST_PATIENCE))
         first = len(windows) - _STABLE_WINDOWS if stable else 0
         timed, before = Window.joined(windows[first:]), counters[first]
-        facts = {
+        server = before.since(self._version) if before else None
+        facts: dict[str, Any] = {
             "stable": None if self._seconds else stable,
-            "client_limited": timed.cpu_seconds > _BUSY_CLIENT * timed.seconds,
+            "client_limited": _client_was_busy(timed, server),
         }
-        if server := before and before.since(self._version):
-            facts |= {
-                name: getattr(server, name) for name in ("queue_ms", "compute_ms", "batch_size")
-            }
+        if server:
+            facts |= {key: getattr(server, key) for key in ("queue_ms", "compute_ms", "batch_size")}
         return timed, Window.joined([timed, last]), facts
 
     def _counters(self) -> ServerStatistics | None:
@@ -165,6 +164,15 @@ def _time_alone(workload: Workload) -> float:
     if not times:
         raise type(failure)(f"the first requests failed, so no load was sent: {failure}")
     return sorted(times)[(len(times) - 1) // 2]
+
+
+def _client_was_busy(window: Window, server: ServerTimes | None) -> bool:
+    """Whether this process filled its core, or half of it while requests were mostly not served."""
+    used = window.cpu_seconds / window.seconds
+    at_the_server = (
+        window.answered * (server.queue_ms + server.compute_ms) / 1000 if server else math.inf
+    )
+    return used > _BUSY_CLIENT or (used > 0.5 and at_the_server < window.answer_seconds / 2)
 
 
 def _agree(windows: Sequence[Window], throughput: Callable[[Window], float]) -> bool:

@@ -7,8 +7,8 @@ from itertools import pairwise
 from fastnn_client._evaluation.latency import Latencies
 from fastnn_client._load.workload import Produced
 
-_LATE_SECONDS = 0.005
-_LATE_SHARE = 0.1  # of the request's latency
+_LATE_SECONDS = 0.01
+_LATE_SHARE = 0.25  # of the request's latency
 
 
 @dataclass

@@ -26,6 +26,15 @@ class Plot(NamedTuple):
     target: float | None
     logarithmic: bool
 
+    @property
+    def labelled(self) -> list[Point]:
+        """The points of the top line whose labels do not run into each other."""
+        kept: list[Point] = []
+        for point in self.lines["p99"]:
+            if all(abs(point.x - one.x) > 12 or abs(point.y - one.y) > 4 for one in kept):
+                kept.append(point)
+        return kept
+
 
 def plot(report: "LoadReport") -> Plot | None:
     levels = [level for level in report.levels if level.p50_ms]

@@ -56,8 +56,11 @@ def tables(report: "LoadReport") -> list[Table]:
 
 
 def record_facts(report: "LoadReport") -> wording.Facts:
-    sent = f"{report.examples:,}, {report.examples_per_request:,} to a request"
-    return [("examples", sent), *wording.record_facts(report.run)]
+    return [
+        ("examples", f"{report.examples:,}"),
+        ("examples in a request", f"{report.examples_per_request:,}"),
+        *wording.record_facts(report.run),
+    ]
 
 
 def kind_of_level(report: "LoadReport") -> str:
@@ -65,7 +68,7 @@ def kind_of_level(report: "LoadReport") -> str:
 
 
 def name_level(level: "Level") -> str:
-    return f"{level.rate:,.7g}" if level.rate else str(level.concurrency)
+    return f"{level.rate:.7g}" if level.rate else str(level.concurrency)
 
 
 def _table(title: str, report: "LoadReport", columns: _Columns) -> Table:

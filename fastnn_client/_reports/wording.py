@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 _LISTED_VALUES = 10
 _LISTED_CLASSES = 50
+_LONGEST_OPTION = 120
 _PROTOCOLS = {"grpc": "gRPC", "http": "HTTP"}
 
 Facts = list[tuple[str, str]]
@@ -172,7 +173,9 @@ def time_shares(report: "Report") -> dict[str, float]:
     if not (timing := report.timing):
         return {}
     shares = {"client": timing.client, "queue": timing.queue, "model": timing.model}
-    return {name: share for name, share in shares.items() if share is not None}
+    known = {name: share for name, share in shares.items() if share is not None}
+    rest = 100 - sum(known.values())
+    return known | {"network": rest} if known == shares and rest >= 0.5 else known
 
 
 def timing_facts(report: "Report") -> Facts:
@@ -207,10 +210,11 @@ def comparison_facts(report: "Report") -> Facts:
 def record_facts(run: "Run | None") -> Facts:
     if not run:
         return []
+    given = ((name, value) for name, value in run.options.items() if value not in (None, [], {}))
     facts = {
         "data": run.data,
         "fingerprint": run.fingerprint,
-        "options": ", ".join(f"{name}={value}" for name, value in run.options.items()),
+        "options": ", ".join(f"{name}={_show_option(value)}" for name, value in given),
         "checkpoint": run.checkpoint,
         "server": run.server,
         "server version": run.server_version,
@@ -218,3 +222,8 @@ def record_facts(run: "Run | None") -> Facts:
         "fastnn-client": run.client_version,
     }
     return [(name, value) for name, value in facts.items() if value]
+
+
+def _show_option(value: Any) -> str:
+    text = str(value)
+    return text if len(text) <= _LONGEST_OPTION else f"{text[:_LONGEST_OPTION]}..."
