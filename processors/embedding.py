@@ -121,7 +121,7 @@ class EmbeddingProcessor(WholeTextProcessor[Embedding]):
         extras=BESIDE_IDS,
     )
     export_recipe = _EmbeddingExport(
-        outputs=("last_hidden_state",),
+        outputs=("last_hidden_state", *map(pooled_name, POOLINGS)),
         unused_weights=("pooler.",),
         auto_class="AutoModel",
         unused_heads=("ForMaskedLM", "ForPreTraining"),

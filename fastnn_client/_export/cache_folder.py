@@ -1,12 +1,19 @@
 """The cache folder, and folders that appear whole or not at all."""
 
+import json
 import os
 import shutil
+import stat
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+
+from fastnn_client._values.errors import FastNNError
+
+_FILE_LIST = ".files.json"
 
 
 def announce(message: str) -> None:
@@ -22,12 +29,12 @@ def cache_folder() -> Path:
 
 
 def cached(key: str, build: Callable[[Path], None]) -> Path:
-    """Return the cache's folder `key`, which `build` fills the first time.
+    """Return the cache's folder `key`, which `build` fills the first time, or if it is damaged.
 
     Only one process builds at once, and the remains of an interrupted build are never used.
     """
     folder = cache_folder() / key
-    if folder.is_dir():
+    if folder.is_dir() and not _damage(folder):
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder.with_name(f".{folder.name}.lock"))
@@ -36,14 +43,77 @@ def cached(key: str, build: Callable[[Path], None]) -> Path:
     except Timeout:
         announce(f"Waiting for another process to finish {folder}")
         lock.acquire()
-    partial = folder.with_name(f".{folder.name}.partial")
     try:
-        if not folder.is_dir():
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
-            build(partial)
-            partial.rename(folder)
+        if not folder.exists():
+            _build(folder, build)
+        elif damage := _damage(folder):
+            announce(f"The cache is damaged, as {damage}: making {folder} again")
+            try:
+                _build(folder, build)
+            except FastNNError as error:
+                raise FastNNError(
+                    f"the cache is damaged, as {damage}, and could not be mended: {error}"
+                ) from error
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
         lock.release()
     return folder
+
+
+def _build(folder: Path, build: Callable[[Path], None]) -> None:
+    work = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(work, ignore_errors=True)
+    try:
+        (new := work / "new").mkdir(parents=True)
+        build(new)
+        _list_files(new)
+        if folder.exists():
+            folder.rename(work / "old")
+        new.rename(folder)
+    finally:
+        shutil.rmtree(work, ignore_errors=True)
+
+
+def _list_files(folder: Path) -> None:
+    # Python rewrites its bytecode, and cleaners remove it.
+    files = (file for file in folder.rglob("*") if file.is_file() and file.suffix != ".pyc")
+    listed = {str(file.relative_to(folder)): _state(file) for file in files}
+    (folder / _FILE_LIST).write_text(json.dumps(listed), encoding="utf-8")
+
+
+def _state(file: Path) -> list[int]:
+    status = file.stat()
+    return [status.st_size, status.st_mode & stat.S_IXUSR]
+
+
+def _damage(folder: Path) -> str | None:
+    """What differs from when the folder was built. Contents are not read, which would be slow."""
+    try:
+        listed = json.loads((folder / _FILE_LIST).read_bytes())
+        changed = (name for name, state in listed.items() if _state(folder / name) != state)
+        return next((f"{folder / name} has changed" for name in changed), None)
+    except OSError as error:
+        # Version 0.1 wrote no list.
+        if error.filename == str(folder / _FILE_LIST) and any(map(Path.is_file, folder.rglob("*"))):
+            return None
+        return f"{error.filename} is missing"
+    except (ValueError, AttributeError):
+        return f"{folder / _FILE_LIST} has changed"
+
+
+@contextmanager
+def in_use(folder: Path) -> Iterator[None]:
+    """Keep `delete_unused` from a folder of the cache, until the block or the process ends."""
+    import fcntl  # only the local Triton, which needs Linux, holds folders
+
+    with ExitStack() as stack:
+        with suppress(OSError):  # a cache that cannot be locked cannot be cleaned either
+            fcntl.flock(stack.enter_context((folder / _FILE_LIST).open("rb")), fcntl.LOCK_SH)
+        yield
+
+
+def delete_unused(folder: Path) -> None:
+    import fcntl
+
+    with suppress(OSError), (folder / _FILE_LIST).open("r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        shutil.rmtree(folder)

@@ -8,8 +8,8 @@ from tritonclient.grpc import model_config_pb2
 
 from fastnn_client._values.config_keys import FORMAT_PARAMETER
 from fastnn_client._values.errors import InputError
+from fastnn_client._values.version_record import FORMAT_VERSION
 
-FORMAT_VERSION = 1
 ModelConfig = Any  # tritonclient's message, which has no type stubs
 
 

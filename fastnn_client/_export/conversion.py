@@ -1,29 +1,26 @@
 """Converts a module, and accepts the result only if it answers as the original does."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from fastnn_client._export import shapes
 from fastnn_client._export.cache_folder import announce
 from fastnn_client._export.formats import Format, quietly
-from fastnn_client._export.signature import Batch, Flattened
+from fastnn_client._export.signature import Batch, Flattened, Port
 from fastnn_client._values.errors import FastNNError, InputError
 
 # Allowed differences, as a share of an output's largest value.
-_TOLERANCE = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_TOLERANCE = {torch.float16: 1e-2}
 _DEFAULT_TOLERANCE = 2e-4
 
 
-@dataclass(frozen=True)
-class Port:
-    """An input or output. Its shape includes the batch axis, and a free axis is -1."""
-
-    name: str
-    dtype: torch.dtype
-    shape: tuple[int, ...]
+class Converted(NamedTuple):
+    inputs: list[Port]
+    outputs: list[Port]
+    needs_cpu: bool
 
 
 def convert(
@@ -33,9 +30,15 @@ def convert(
     *,
     batched: bool,
     free_axes: Mapping[str, Sequence[int]] | None,
-) -> tuple[list[Port], list[Port]]:
-    """Write the model's file into `folder`, and return its inputs and outputs."""
+) -> Converted:
+    """Write the model's file into `folder`."""
     example = module.example
+    for name, tensor in (example | module.run(example)).items():
+        if tensor.dtype not in target.dtypes:
+            raise InputError(
+                f"{name} is {tensor.dtype}, which Triton's {target.backend} backend cannot serve: "
+                "convert it, as with model.float(), or wrap the model"
+            )
     if batched:
         _check_rows_are_independent(module)
         example = shapes.with_rows(example, 2)  # an exporter takes a size of 1 as fixed
@@ -46,9 +49,9 @@ def convert(
     except FastNNError:
         if free_axes is not None or not sizes:
             raise
-    ports = _convert(module, target, folder, example, {}, batched)
+    converted = _convert(module, target, folder, example, {}, batched)
     announce("The export differs from the model at other sizes, so it takes only the example's")
-    return ports
+    return converted
 
 
 def _convert(
@@ -58,7 +61,7 @@ def _convert(
     example: Batch,
     sizes: shapes.Sizes,
     batched: bool,
-) -> tuple[list[Port], list[Port]]:
+) -> Converted:
     further = [shapes.mirrored(example), *shapes.lengthened(example, sizes)]
     if batched:
         sizes = sizes | {(name, 0): 3 for name in example}
@@ -68,26 +71,27 @@ def _convert(
         batches.append(shapes.with_rows(example, 1))
     batches += [batch for batch in further if shapes.runs(module, batch)]
     expected = [module.run(batch) for batch in batches]
-    failures = []
+    ports, path = _ports(expected), folder / target.file
+    before, failures = set(folder.iterdir()), []
     for write in target.writers:
-        for leftover in folder.iterdir():
-            leftover.unlink()
         try:
             with quietly():
-                write(module, example, sizes, folder / target.file)
-                run = target.read(folder / target.file)
+                write(module, example, sizes, path)
+                needs_cpu = target.adapt(path, ports)
+                run = target.read(path, ports)
                 for batch, outputs in zip(batches, expected, strict=True):
                     _compare(outputs, run(batch), batch)
         except OSError:
             raise
         except Exception as error:  # the exporters and runtimes share no base class
             failures.append(error)
+            for leftover in set(folder.iterdir()) - before:
+                leftover.unlink()
         else:
-            return _ports(batches), _ports(expected)
-    reason = str(failures[0].__cause__ or failures[0]).strip().partition("\n")[0]
-    raise FastNNError(f"the model could not be exported as {target.file}: {reason}") from failures[
-        0
-    ]
+            return Converted(_ports(batches), ports, needs_cpu)
+    first = failures[0]
+    reason = str(first.__cause__ or first).strip().partition("\n")[0]
+    raise FastNNError(f"the model could not be exported as {target.file}: {reason}") from first
 
 
 def _check_rows_are_independent(module: Flattened) -> None:

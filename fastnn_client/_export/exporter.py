@@ -1,26 +1,33 @@
 """A checkpoint or a module in, a model folder that Triton serves out."""
 
 import copy
+import json
 import os
 import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
 from fastnn_client._export.cache_folder import announce
+from fastnn_client._export.config import read_config
 from fastnn_client._export.conversion import convert
 from fastnn_client._export.formats import FORMATS, quietly
 from fastnn_client._export.origin import Origin, find_origin, tasks_of
-from fastnn_client._export.pretrained import load_model
+from fastnn_client._export.pretrained import load_weights, without_load_report
 from fastnn_client._export.publishing import describe, next_version, publish
+from fastnn_client._export.records import keep_checkpoint, save_record
 from fastnn_client._export.signature import Flattened
-from fastnn_client._values.config_keys import CHECKPOINT_PARAMETER, TASK_PARAMETER
+from fastnn_client._export.task_outputs import flatten_for_task
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.extras import require_extra
+from fastnn_client._values.version_record import CHECKPOINT_FOLDER, FORMAT_VERSION, VersionRecord
+from fastnn_client.processors._shared.checkpoints import fetch_without_weights
+from fastnn_client.processors._shared.dummy_inputs import dummy_main_input
 from fastnn_client.processors._shared.export_recipe import CheckpointFacts, ExportRecipe
 from fastnn_client.processors._table import check_task, processor_class
 
@@ -41,7 +48,8 @@ def export_model(
 ) -> Path:
     """Write a complete model folder for Triton, checked against the original.
 
-    The folder appears whole or not at all, and no version is ever overwritten.
+    The folder appears whole or not at all, and no version is ever overwritten. Each version of a
+    transformers model keeps its own labels, and its own tokenizer or image settings.
 
     Args:
         model: A Hub id, a checkpoint folder, or any module. A module is left as it was.
@@ -52,8 +60,8 @@ def export_model(
         task: What the model is for. Left out, a transformers model's class tells.
         format: ONNX, or a TorchScript trace.
         version: The version to write. Left out, the next one.
-        max_batch_size: The most rows in one forward pass. Left out, 32, or 4 for object
-            detection. 0 is for a model whose first axis is not a batch of independent rows.
+        max_batch_size: The most rows in one forward pass. Left out, the task's usual number,
+            mostly 32. 0 is for a model whose first axis is not a batch of independent rows.
         output_names: The outputs to keep, of those that the module names; or a name for each.
         free_axes: For each input, the axes after the first whose size may vary. Left out, every
             axis at which the module takes another size.
@@ -74,17 +82,20 @@ def export_model(
         raise InputError(f"max_batch_size is 0 or more, not {max_batch_size}")
     origin: Origin | None
     if isinstance(model, torch.nn.Module):
-        origin, task = _origin_of(model), check_task(task) if task else _task_of(model)
-        if example is None and not (task and _is_transformers(model)):
+        model = _unwrapped(model)
+        if example is None and not _is_transformers(model):
             raise InputError("exporting a module needs a batch that it takes: pass example=")
+        origin = _origin_of(model)
+        task = check_task(task) if task else _task_of(model, origin, example)
     elif isinstance(model, str | os.PathLike):
         origin = find_origin(model)
         task = origin.export_task(task)
     else:
         raise InputError(f"a {type(model).__name__} is neither a torch module nor a checkpoint")
-    checkpoint = origin.checkpoint if origin else None
+    # Its tokenizer serves a model in memory that was given other labels, but its name does not.
+    same = origin if origin and _has_labels_of(model, origin) else None
     if name is None:
-        name = origin.model_name if origin else type(model).__name__.strip("_").lower()
+        name = same.model_name if same else type(model).__name__.strip("_").lower()
     if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
         raise InputError(f"'{name}' cannot name a model: use letters, digits, '_', '-' and '.'")
     folder = Path(repository).expanduser() / name
@@ -92,65 +103,136 @@ def export_model(
     recipe = processor_class(task).export_recipe if task else ExportRecipe()
     if max_batch_size is None:
         max_batch_size = recipe.max_batch_size
+    record = VersionRecord(
+        format=FORMAT_VERSION,
+        task=task and (processor_class(task).task or task),
+        checkpoint=same and same.checkpoint,
+        revision=same and same.commit,
+    )
 
-    announce(f"Exporting {checkpoint or name} as {FORMATS[format].file} and checking it")
+    announce(f"Exporting {record.checkpoint or name} as {FORMATS[format].file} and checking it")
+    config = None
     if not isinstance(model, torch.nn.Module):
-        loaded: Any = load_model(model, task, trust_remote_code)
-        if format == "onnx":  # the fused kernel is spelt out with extra steps, which only cost time
-            with quietly():
-                loaded.set_attn_implementation("eager")
-        model = loaded
+        assert origin is not None and task is not None
+        model = _load(origin, task, format, trust_remote_code)
+    elif _is_transformers(model):
+        config = _config_of(model)
     with _for_inference(model) as module, tempfile.TemporaryDirectory() as temporary:
-        exported = module
-        if task and _is_transformers(module):
-            output_names = output_names or recipe.outputs
+        (files := Path(temporary, "version")).mkdir()
+        if _is_transformers(module):
+            record = replace(record, architecture=type(module).__name__)
+            record = _keep_checkpoint(files, record, origin, config, trust_remote_code)
+            checkpoint = str(files / CHECKPOINT_FOLDER) if origin else None
             if example is None:
-                example, usual_axes = recipe.dummy_inputs(module, checkpoint)
+                make_example = recipe.dummy_inputs if recipe.auto_class else dummy_main_input
+                example, usual_axes = make_example(module, checkpoint)
                 free_axes = usual_axes if free_axes is None else free_axes
-            exported = recipe.wrap(module, checkpoint).eval()
-        files = Path(temporary, "version")
-        files.mkdir()
-        inputs, outputs = convert(
-            Flattened(exported, example, output_names),
-            FORMATS[format],
-            files,
-            batched=max_batch_size > 0,
-            free_axes=free_axes,
+            if recipe.auto_class:
+                flattened = flatten_for_task(
+                    module,
+                    recipe.wrap(module, checkpoint).eval(),
+                    example,
+                    usual=recipe.outputs,
+                    asked=output_names,
+                    earlier=[port.name for port in read_config(folder).output],
+                )
+            else:
+                flattened = Flattened(module, example)
+                flattened.keep(output_names or flattened.tensor_outputs)
+        else:
+            flattened = Flattened(module, example).keep(output_names)
+        converted = convert(
+            flattened, FORMATS[format], files, batched=max_batch_size > 0, free_axes=free_axes
         )
-        parameters = {TASK_PARAMETER: task, CHECKPOINT_PARAMETER: checkpoint}
-        config = describe(FORMATS[format].backend, inputs, outputs, max_batch_size, parameters)
-        publish(files, config, folder, version)
+        if record.settings:
+            record = save_record(files, record)
+        described = describe(FORMATS[format].backend, converted, max_batch_size)
+        publish(files, described, record, folder, version)
     return folder
+
+
+def _load(origin: Origin, task: str, format: str, trust_remote_code: bool) -> torch.nn.Module:
+    model: Any = load_weights(origin, task, trust_remote_code)
+    if format == "onnx":  # the fused kernel is spelt out with extra steps, which only cost time
+        with quietly():
+            model.set_attn_implementation("eager")
+    module: torch.nn.Module = model
+    return module
+
+
+def _keep_checkpoint(
+    files: Path,
+    record: VersionRecord,
+    origin: Origin | None,
+    config: Mapping[str, Any] | None,
+    trust_remote_code: bool,
+) -> VersionRecord:
+    with without_load_report():
+        source = None
+        if origin:
+            source = fetch_without_weights(origin.checkpoint, origin.commit, trust_remote_code)
+        record = keep_checkpoint(files, record, source, config, trust_remote_code)
+    if origin and find_origin(origin.checkpoint, origin.commit).revision != origin.revision:
+        raise InputError(
+            f"{origin.checkpoint} was written to while it was read, so its weights and labels may "
+            "not belong together: export it again"
+        )
+    return record
+
+
+def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+    if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    compiled = getattr(model, "_orig_mod", None)  # what torch.compile wraps
+    return model if compiled is None else _unwrapped(compiled)
 
 
 def _is_transformers(model: torch.nn.Module) -> bool:
     return any(base.__name__ == "PreTrainedModel" for base in type(model).__mro__)
 
 
-def _task_of(model: Any) -> str | None:
+def _config_of(model: Any) -> dict[str, Any]:
+    return {**json.loads(model.config.to_json_string()), "architectures": [type(model).__name__]}
+
+
+def _task_of(model: Any, origin: Origin | None, example: object) -> str | None:
     if not _is_transformers(model):
         return None
-    facts = CheckpointFacts(type(model).__name__, model.config.to_dict(), lambda _: False)
-    recipes = {task: processor_class(task).export_recipe for task in tasks_of(facts)}
-    return next((task for task in recipes if not recipes[task].bundled_model(facts)), None)
+    has_file = origin.has_file if origin else lambda _: False
+    facts = CheckpointFacts(type(model).__name__, model.config.to_dict(), has_file)
+    for task in tasks_of(facts):
+        recipe = processor_class(task).export_recipe
+        if recipe.bundled_model(facts):
+            continue
+        if example is None:
+            return task
+        # Whoever gives an example expects the model's own outputs, and not others in their place.
+        with _for_inference(model) as module:
+            if set(recipe.outputs) & set(Flattened(module, example).available):
+                return task
+    return None
 
 
 def _origin_of(model: Any) -> Origin | None:
-    """The checkpoint that a model was loaded from, unless its head has other labels by now."""
+    """The checkpoint that a model was loaded from, unless it has other tokens by now."""
     if _is_transformers(model) and model.name_or_path:
         with suppress(InputError):
-            origin = find_origin(model.name_or_path)
-            labels = {str(index): label for index, label in model.config.id2label.items()}
-            if origin.config.get("id2label", {"0": "LABEL_0", "1": "LABEL_1"}) == labels:
+            origin = find_origin(model.name_or_path, getattr(model.config, "_commit_hash", None))
+            size = getattr(model.config, "vocab_size", None)
+            if origin.config.get("vocab_size", size) == size:
                 return origin
     return None
 
 
+def _has_labels_of(model: Any, origin: Origin) -> bool:
+    if not isinstance(model, torch.nn.Module):
+        return True
+    saved = origin.config.get("id2label", {"0": "LABEL_0", "1": "LABEL_1"})
+    return bool(saved == _config_of(model).get("id2label", {"0": "LABEL_0", "1": "LABEL_1"}))
+
+
 @contextmanager
 def _for_inference(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    while isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
-        model = model.module
-    model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
     if any(tensor.device.type != "cpu" for tensor in (*model.parameters(), *model.buffers())):
         model = copy.deepcopy(model).cpu()
     modes = {part: part.training for part in model.modules()}

@@ -12,21 +12,29 @@ from typing import Any
 
 import torch
 
-from fastnn_client._export.signature import Batch, Flattened
+from fastnn_client._export.signature import Batch, Flattened, Port
+from fastnn_client._values.errors import FastNNError
 
 Axes = Collection[tuple[str, int]]
 Runner = Callable[[Batch], Sequence[torch.Tensor]]
 Writer = Callable[[Flattened, Batch, Axes, Path], None]
 
 _OPSET = 18  # old enough for the ONNX Runtime in NVIDIA's containers of 2023
+_FLOATS = (torch.float16, torch.float32, torch.float64)
+_DTYPES = (*_FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+# These take lengths or indices that must lie on the CPU, wherever the data is.
+_CPU_OPERATORS = ("aten::_pack_padded_sequence", "aten::_pad_packed_sequence", "aten::tensor_split")
 
 
 @dataclass(frozen=True)
 class Format:
     backend: str
     file: str
+    dtypes: tuple[torch.dtype, ...]  # of inputs and outputs
     writers: tuple[Writer, ...]  # tried in turn
-    read: Callable[[Path], Runner]
+    adapt: Callable[[Path, Sequence[Port]], bool]  # to the backend; true if it needs the CPU
+    read: Callable[[Path, Sequence[Port]], Runner]
 
 
 def _capture_onnx(module: Flattened, batch: Batch, free: Axes, path: Path) -> None:
@@ -67,13 +75,34 @@ def _trace_onnx(module: Flattened, batch: Batch, free: Axes, path: Path) -> None
     )
 
 
-def _read_onnx(path: Path) -> Runner:
+def _declare_output_sizes(path: Path, outputs: Sequence[Port]) -> bool:
+    """The native backend loads a model only if its outputs' sizes equal those in the config."""
+    import onnx
+
+    model = onnx.load(path, load_external_data=False)
+    for declared, port in zip(model.graph.output, outputs, strict=True):
+        dims = declared.type.tensor_type.shape.dim
+        del dims[:]
+        for axis, size in enumerate(port.shape):
+            if size < 0:
+                dims.add(dim_param=f"{port.name}_{axis}")
+            else:
+                dims.add(dim_value=size)
+    onnx.save(model, path)
+    return False
+
+
+def _read_onnx(path: Path, outputs: Sequence[Port]) -> Runner:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # failures arrive as exceptions
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     session = onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+    for found, port in zip(session.get_outputs(), outputs, strict=True):
+        sizes = tuple(size if isinstance(size, int) else -1 for size in found.shape)
+        if sizes != port.shape:
+            raise FastNNError(f"its {port.name} has sizes {list(sizes)}, not {list(port.shape)}")
     return lambda batch: [
         torch.from_numpy(array)
         for array in session.run(None, {name: x.numpy() for name, x in batch.items()})
@@ -97,14 +126,54 @@ def _trace_torchscript(module: Flattened, batch: Batch, free: Axes, path: Path) 
     torch.jit.save(_trace(module, batch), path)
 
 
-def _read_torchscript(path: Path) -> Runner:
+def _remove_devices(path: Path, outputs: Sequence[Port]) -> bool:
+    """A trace writes down the device on which it made each tensor. Triton moves only weights."""
+    loaded = torch.jit.load(path)  # a copy, as scripted parts share their graphs with the original
+    # Inside a submodule the first argument may be a size, which stays on the CPU.
+    torch._C._jit_pass_inline(loaded.graph)
+    if any(loaded.graph.findAllNodes(operator) for operator in _CPU_OPERATORS):
+        return True
+    for part in loaded.modules():
+        for name in part._c._method_names():
+            _follow_input_device(part._c._get_method(name).graph)
+    torch.jit.save(loaded, path)
+    return False
+
+
+def _follow_input_device(graph: Any) -> None:
+    constants = graph.findAllNodes("prim::Constant")
+    devices = [node for node in constants if node.output().type().kind() == "DeviceObjType"]
+    tensors = [value for value in graph.inputs() if value.type().kind() == "TensorType"]
+    if devices and tensors:
+        device = graph.prependNode(graph.create("prim::device", tensors[:1])).output()
+        device.setType(torch._C.DeviceObjType.get())
+        for node in devices:
+            node.output().replaceAllUsesWith(device)
+            node.destroy()
+
+
+def _read_torchscript(path: Path, outputs: Sequence[Port]) -> Runner:
     loaded = torch.jit.load(path)
     return lambda batch: loaded(*(tensor.clone() for tensor in batch.values()))
 
 
 FORMATS = {
-    "onnx": Format("onnxruntime", "model.onnx", (_trace_onnx, _capture_onnx), _read_onnx),
-    "torchscript": Format("pytorch", "model.pt", (_trace_torchscript,), _read_torchscript),
+    "onnx": Format(
+        backend="onnxruntime",
+        file="model.onnx",
+        dtypes=(*_DTYPES, *_UNSIGNED),
+        writers=(_trace_onnx, _capture_onnx),
+        adapt=_declare_output_sizes,
+        read=_read_onnx,
+    ),
+    "torchscript": Format(
+        backend="pytorch",
+        file="model.pt",
+        dtypes=_DTYPES,
+        writers=(_trace_torchscript,),
+        adapt=_remove_devices,
+        read=_read_torchscript,
+    ),
 }
 
 

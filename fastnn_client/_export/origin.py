@@ -4,17 +4,19 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fastnn_client._values.errors import InputError
+from fastnn_client.processors._shared.checkpoints import WITHOUT_WEIGHTS
 from fastnn_client.processors._table import TASKS, processor_class
 
 if TYPE_CHECKING:
     from fastnn_client.processors._shared.export_recipe import CheckpointFacts
 
-_MODEL_FILES = (".safetensors", ".bin", ".py")
+_WEIGHTS = ("*.safetensors", "*.bin", "*.py")
 
 
 class UnknownCheckpoint(InputError):
@@ -30,6 +32,11 @@ class Origin:
     @property
     def model_name(self) -> str:
         return plain_name(Path(self.checkpoint).name)
+
+    @property
+    def commit(self) -> str | None:
+        """The commit of a checkpoint on the Hub."""
+        return None if Path(self.checkpoint).is_absolute() else self.revision
 
     @property
     def architecture(self) -> str:
@@ -53,18 +60,18 @@ class Origin:
             f"that class of model. {advice}"
         )
 
-    def task(self, asked: str | None = None) -> str:
-        return asked or self.tasks()[0]
-
-    @property
-    def generates_text(self) -> bool:
-        if "vision_config" in self.config:
-            return self.architecture.endswith("ForConditionalGeneration")
-        causal = self.architecture.endswith(("ForCausalLM", "LMHeadModel"))
-        return causal and not self.has_file("modules.json")
-
     def bundled_model(self, task: str) -> str | None:
-        return processor_class(task).export_recipe.bundled_model(self.facts)
+        """The bundled Python model that serves it for a task, where that needs no export."""
+        recipe = processor_class(task).export_recipe
+        bundled = recipe.bundled_model(self.facts)
+        if bundled and self.config.get("architectures") and not recipe.suits(self.facts):
+            raise self._unsupported(task)
+        return bundled
+
+    def _unsupported(self, task: str) -> InputError:
+        return InputError(
+            f"{self.checkpoint} is a {self.architecture}, which is not supported for {task}"
+        )
 
     def export_task(self, asked: str | None = None) -> str:
         """The task whose recipe exports it."""
@@ -75,10 +82,7 @@ class Origin:
         for task in tasks:
             if not (bundled := self.bundled_model(task)):
                 if not processor_class(task).export_recipe.loader(self.facts)[0]:
-                    raise InputError(
-                        f"{self.checkpoint} is a {self.architecture}, which is not supported "
-                        f"for {task}"
-                    )
+                    raise self._unsupported(task)
                 return task
         raise InputError(
             f"{self.checkpoint} has no export for {task}: the bundled Python model '{bundled}' "
@@ -92,10 +96,10 @@ class Origin:
         return CheckpointFacts(self.architecture, self.config, self.has_file)
 
     def has_file(self, name: str) -> bool:
-        if Path(self.checkpoint).is_absolute():
+        if not self.commit:
             return Path(self.checkpoint, name).is_file()
         try:
-            return _hub_file(self.checkpoint, name).is_file()
+            return _hub_file(self.checkpoint, name, self.commit).is_file()
         except UnknownCheckpoint:
             return False
 
@@ -109,19 +113,20 @@ def plain_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("-._") or "model"
 
 
-def find_origin(checkpoint: str | os.PathLike[str]) -> Origin:
+def find_origin(checkpoint: str | os.PathLike[str], commit: str | None = None) -> Origin:
     name, path = os.fspath(checkpoint), Path(checkpoint).expanduser()
     if path.is_dir():
         file = path / "config.json"
         if not file.is_file():
             raise InputError(f"{name} has no config.json, so it is not a transformers checkpoint")
-        name, revision = str(path.resolve()), _fingerprint(path)
+        files = {one for pattern in (*_WEIGHTS, *WITHOUT_WEIGHTS) for one in path.glob(pattern)}
+        name, revision = str(path.resolve()), fingerprint(files)
     elif path.exists():
         raise InputError(f"{name} is a file: give the folder that save_pretrained wrote")
     elif not isinstance(checkpoint, str) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise UnknownCheckpoint(f"there is no checkpoint folder {name}")
     else:
-        file = _hub_file(name, "config.json")
+        file = _hub_file(name, "config.json", commit)
         revision = file.parent.name  # the cache names a snapshot's folder after its commit
     try:
         config = json.loads(file.read_bytes())
@@ -132,11 +137,11 @@ def find_origin(checkpoint: str | os.PathLike[str]) -> Origin:
     return Origin(name, revision, config)
 
 
-def _hub_file(repository: str, name: str) -> Path:
+def _hub_file(repository: str, name: str, commit: str | None) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(repository, name))
+        return Path(hf_hub_download(repository, name, revision=commit))
     except Exception as error:  # the Hub's client raises those of its HTTP library too
         reason = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
         raise UnknownCheckpoint(
@@ -144,9 +149,8 @@ def _hub_file(repository: str, name: str) -> Path:
         ) from error
 
 
-def _fingerprint(folder: Path) -> str:
+def fingerprint(files: Iterable[Path]) -> str:
     """Hashing gigabytes on every run would be slow, and any write changes a file's ctime."""
-    files = [f for f in folder.iterdir() if f.suffix in _MODEL_FILES or f.name == "config.json"]
     stats = [(file.name, file.stat()) for file in sorted(files) if file.is_file()]
     state = [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in stats]
     return hashlib.sha256(repr(state).encode()).hexdigest()[:40]

@@ -15,11 +15,18 @@ from fastnn_client.processors._table import processor_class
 def load_model(
     checkpoint: str | os.PathLike[str], task: str | None = None, trust_remote_code: bool = False
 ) -> torch.nn.Module:
-    """Load a checkpoint in FP32 and eval mode. Weights that it lacks are an error, not random."""
+    """The module that an export of the checkpoint holds."""
     origin = find_origin(checkpoint)
     task = origin.export_task(task)
+    model = load_weights(origin, task, trust_remote_code)
+    return processor_class(task).export_recipe.wrap(model, origin.checkpoint).eval()
+
+
+def load_weights(origin: Origin, task: str, trust_remote_code: bool) -> torch.nn.Module:
+    """Load a checkpoint in FP32 and eval mode. Weights that it lacks are an error, not random."""
+    checkpoint = origin.checkpoint
     try:
-        with _without_load_report():
+        with without_load_report():
             model, report = _load(origin, task, trust_remote_code)
     except Exception as error:  # each architecture and file format raises its own
         if "trust_remote_code" in str(error):
@@ -28,6 +35,8 @@ def load_model(
                 "trust it, pass --trust-remote-code (trust_remote_code=True)"
             ) from None
         reason = str(error).strip().partition("\nModel type should be")[0]
+        if reason.startswith("Unrecognized configuration class"):
+            reason = f"it is a {origin.architecture}, which is not supported for that task"
         raise InputError(f"{checkpoint} could not be loaded for {task}: {reason}") from error
     unused = processor_class(task).export_recipe.unused_weights
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
@@ -45,6 +54,7 @@ def _load(origin: Origin, task: str, trust_remote_code: bool) -> Any:
     loader, options = processor_class(task).export_recipe.loader(origin.facts)
     return getattr(transformers, loader).from_pretrained(
         origin.checkpoint,
+        revision=origin.commit or "main",
         dtype=torch.float32,
         trust_remote_code=trust_remote_code,
         output_loading_info=True,
@@ -53,7 +63,7 @@ def _load(origin: Origin, task: str, trust_remote_code: bool) -> Any:
 
 
 @contextmanager
-def _without_load_report() -> Iterator[None]:
+def without_load_report() -> Iterator[None]:
     """Missing weights become an error, and unused ones do no harm."""
     from transformers.utils import logging
 

@@ -1,40 +1,49 @@
 """Describes an exported model to Triton, and moves it into a repository in one step."""
 
+import copy
+import re
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
-import torch
+from filelock import SoftFileLock, Timeout
+from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
+from fastnn_client._export.cache_folder import announce
 from fastnn_client._export.config import (
-    FORMAT_VERSION,
     ModelConfig,
     check_format,
-    parameters_of,
     read_config,
+    version_numbers,
     write_config,
 )
-from fastnn_client._export.conversion import Port
+from fastnn_client._export.conversion import Converted
+from fastnn_client._export.records import set_records, version_records
+from fastnn_client._export.signature import Port
 from fastnn_client._values.config_keys import CHECKPOINT_PARAMETER, FORMAT_PARAMETER, TASK_PARAMETER
-from fastnn_client._values.errors import InputError
+from fastnn_client._values.errors import FastNNError, InputError
+from fastnn_client._values.version_record import FORMAT_VERSION, VersionRecord
 
-_ORIGIN = (CHECKPOINT_PARAMETER, TASK_PARAMETER)
+_SECONDS_FOR_LOCK = 30
+_CPU = model_config_pb2.ModelInstanceGroup.KIND_CPU
+_OUR_PARAMETER = re.compile(
+    r'^parameters \{\n  key: "fastnn_\w+"\n  value \{\n    string_value: .*\n  \}\n\}\n', re.M
+)
 
 
-def describe(
-    backend: str,
-    inputs: Sequence[Port],
-    outputs: Sequence[Port],
-    max_batch_size: int,
-    origin: Mapping[str, str | None],
-) -> ModelConfig:
+def describe(backend: str, converted: Converted, max_batch_size: int) -> ModelConfig:
     # No name, so that the folder can be renamed.
     config = model_config_pb2.ModelConfig(backend=backend, max_batch_size=max_batch_size)
     # No kind, so each GPU gets one. On a CPU, the default of two would fight for the same cores.
-    config.instance_group.add(count=1)
-    for entries, ports in ((config.input, inputs), (config.output, outputs)):
+    group = config.instance_group.add(count=1)
+    if converted.needs_cpu:
+        group.kind = _CPU
+        announce("The trace needs some tensors on the CPU, so its config says KIND_CPU")
+    for entries, ports in ((config.input, converted.inputs), (config.output, converted.outputs)):
         for port in ports:
             if "__" in port.name and backend == "pytorch":
                 raise InputError(f"Triton reads the __ in {port.name} as a position: rename it")
@@ -44,23 +53,16 @@ def describe(
                 entry.reshape.SetInParent()
     if max_batch_size:
         config.dynamic_batching.SetInParent()
-    for key, value in {**origin, FORMAT_PARAMETER: str(FORMAT_VERSION)}.items():
-        if value:
-            config.parameters[key].string_value = value
     return config
 
 
 def _datatype(port: Port) -> str:
-    name = "BF16" if port.dtype == torch.bfloat16 else str(port.dtype).removeprefix("torch.")
-    datatype = "TYPE_" + name.replace("float", "fp").upper()
-    if datatype not in model_config_pb2.DataType.keys():  # noqa: SIM118 - not a dict
-        raise InputError(f"{port.name} is {port.dtype}, for which Triton has no type")
-    return datatype
+    return "TYPE_" + str(port.dtype).removeprefix("torch.").replace("float", "fp").upper()
 
 
 def next_version(folder: Path, asked: int | None) -> int:
     check_format(folder)
-    taken = [int(entry.name) for entry in folder.glob("*") if entry.name.isdecimal()]
+    taken = version_numbers(folder)
     if asked is None:
         return max(taken, default=0) + 1
     if asked < 1:
@@ -70,49 +72,81 @@ def next_version(folder: Path, asked: int | None) -> int:
     return asked
 
 
-def publish(files: Path, config: ModelConfig, folder: Path, version: int | None) -> None:
-    """Move `files` in as a version of the model `folder`. A rename cannot replace a version."""
-    version = next_version(folder, version)
-    updated = _for_new_version(folder, config, version)
+def publish(
+    files: Path, config: ModelConfig, record: VersionRecord, folder: Path, version: int | None
+) -> None:
+    """Move `files` in as a version of the model `folder`."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as temporary:
-        staged = Path(temporary, "model")
-        staged.mkdir()
-        shutil.move(files, staged / str(version))
-        if updated is not None:
-            write_config(staged, updated)
-        if not folder.exists():
-            staged.rename(folder)
-            return
-        (staged / str(version)).rename(folder / str(version))
-        if updated is not None:
-            (staged / "config.pbtxt").replace(folder / "config.pbtxt")
+        (staged := Path(temporary, "model")).mkdir()
+        moved = Path(shutil.move(files, temporary))  # perhaps a slow copy, so not under the lock
+        with _locked(folder):
+            version = next_version(folder, version)
+            is_first = not folder.exists() or not any(folder.iterdir())
+            old = config if is_first else read_config(folder)
+            new = _with_version(folder, old, config, version, record)
+            if not folder.exists():
+                write_config(staged, new)
+                moved.rename(staged / str(version))
+                staged.rename(folder)
+                return
+            if is_first or new != old:  # first, so that no version is served without its record
+                _write_keeping_comments(staged, new, folder)
+                (staged / "config.pbtxt").replace(folder / "config.pbtxt")
+            moved.rename(folder / str(version))
 
 
-def _for_new_version(folder: Path, new: ModelConfig, version: int) -> ModelConfig | None:
-    """All versions share one config, whose edits are kept. `None` if it can stay as it is."""
-    if not folder.exists() or not any(folder.iterdir()):
-        return new
-    old = read_config(folder)
-    if _signature(old) != _signature(new):
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Two exports would take one number, and each would drop the other's record from the config."""
+    file = folder.with_name(f".{folder.name}.lock")
+    try:
+        with SoftFileLock(file, timeout=_SECONDS_FOR_LOCK):  # this kind leaves no file behind
+            yield
+    except Timeout:
+        raise FastNNError(f"another export holds {file}: if none is running, delete it") from None
+
+
+def _with_version(
+    folder: Path, old: ModelConfig, described: ModelConfig, version: int, record: VersionRecord
+) -> ModelConfig:
+    """All versions share one config, whose edits are kept."""
+    if _signature(old) != _signature(described):
         raise InputError(
             f"{folder} holds a model with another format, inputs or outputs, and its versions "
             "share one config: export under another name"
         )
-    before, after = parameters_of(old), parameters_of(new)
-    if all(before.get(key) == after.get(key) for key in _ORIGIN):
-        return None
-    # Clients take the tokenizer and labels from the config, for every version that is served.
-    if old.HasField("version_policy") or version < next_version(folder, None):
-        raise InputError(
-            f"{folder} would serve versions from different checkpoints, and its config can record "
-            "only one: export under another name"
-        )
-    for key in _ORIGIN:
-        old.parameters.pop(key, None)
-        if key in after:
-            old.parameters[key].string_value = after[key]
-    return old
+    records, new = version_records(folder, old), copy.deepcopy(old)
+    if record.settings:
+        record = replace(record, folder=str(folder.resolve() / str(version)))
+    records[version] = record
+    if version == max(records):
+        for key, value in (
+            (TASK_PARAMETER, record.task),
+            (CHECKPOINT_PARAMETER, record.checkpoint),
+        ):
+            new.parameters.pop(key, None)
+            if value:
+                new.parameters[key].string_value = value
+    new.parameters[FORMAT_PARAMETER].string_value = str(FORMAT_VERSION)
+    set_records(new, records)
+    if described.instance_group[0].kind == _CPU:
+        for group in new.instance_group or [new.instance_group.add(count=1)]:
+            group.kind = _CPU
+            group.ClearField("gpus")
+    return new
+
+
+def _write_keeping_comments(staged: Path, config: ModelConfig, folder: Path) -> None:
+    """Replace only our parameters in the user's text, where that gives the right config."""
+    if (current := folder / "config.pbtxt").is_file():
+        ours = {key: value for key, value in config.parameters.items() if key.startswith("fastnn_")}
+        text = _OUR_PARAMETER.sub("", current.read_text(encoding="utf-8")).rstrip() + "\n"
+        text += text_format.MessageToString(model_config_pb2.ModelConfig(parameters=ours))
+        (staged / "config.pbtxt").write_text(text, encoding="utf-8")
+        if read_config(staged) == config:
+            return
+    write_config(staged, config)
 
 
 def _signature(config: ModelConfig) -> object:

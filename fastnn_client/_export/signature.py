@@ -12,11 +12,20 @@ from fastnn_client._values.errors import InputError
 Batch = dict[str, torch.Tensor]
 
 
+@dataclasses.dataclass(frozen=True)
+class Port:
+    """An input or output. Its shape includes the batch axis, and a free axis is -1."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
 class Flattened(torch.nn.Module):
-    """Takes the example's tensors by position, and returns a tuple."""
+    """Takes the example's tensors by position, and returns a tuple of the outputs that it keeps."""
 
     def __init__(
-        self, model: torch.nn.Module, example: object, outputs: Sequence[str] | None = None
+        self, model: torch.nn.Module, example: object, order: Sequence[str] | None = None
     ) -> None:
         super().__init__()
         self.model = model
@@ -24,6 +33,8 @@ class Flattened(torch.nn.Module):
         self._by_name = isinstance(example, Mapping)
         self._takes_mapping = isinstance(example, Mapping) and _takes_one_mapping(model, example)
         self.example = _name_inputs(model, example, keep_all=self._takes_mapping)
+        if self._by_name and order and set(order) == self.example.keys():
+            self.example = {name: self.example[name] for name in order}
         try:
             with torch.no_grad():
                 given = self._call([tensor.clone() for tensor in self.example.values()])
@@ -31,20 +42,29 @@ class Flattened(torch.nn.Module):
             raise
         except Exception as error:
             raise InputError(f"the model fails on the example batch: {error}") from error
-        self._picked = list(outputs) if outputs and set(outputs) <= given.keys() else list(given)
+        self._types = {name: type(value) for name, value in given.items()}
+        self.available = self._picked = self.output_names = list(given)
+
+    @property
+    def tensor_outputs(self) -> list[str]:
+        return [name for name, kind in self._types.items() if issubclass(kind, torch.Tensor)]
+
+    def keep(self, outputs: Sequence[str] | None) -> "Flattened":
+        """Keep the outputs of these names, or else rename them all."""
+        given = self.available
+        self._picked = list(outputs) if outputs and set(outputs) <= set(given) else given
         self.output_names = list(outputs or given)
         if len(set(self.output_names)) != len(self._picked):
-            raise InputError(
-                f"the model gives {list(given)}, which {self.output_names} cannot name"
-            )
+            raise InputError(f"the model gives {given}, which {self.output_names} cannot name")
         if both := self.example.keys() & set(self.output_names):
             raise InputError(f"{min(both)} names an input and an output: pass output_names")
         for name in self._picked:
-            if not isinstance(given[name], torch.Tensor):
+            if name not in self.tensor_outputs:
                 raise InputError(
-                    f"the output {name} is a {type(given[name]).__name__}, and only tensors can "
+                    f"the output {name} is a {self._types[name].__name__}, and only tensors can "
                     "be served: choose outputs with output_names, or wrap the model"
                 )
+        return self
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         outputs = self._call(tensors)

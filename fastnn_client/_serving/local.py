@@ -11,11 +11,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NoReturn
 
+from fastnn_client._export.cache_folder import cache_folder
 from fastnn_client._serving.distribution import check_platform, fetch_distribution
 from fastnn_client._serving.environment import build_environment
 from fastnn_client._serving.interpreters import find_interpreter
 from fastnn_client._serving.probe import PROBE, add_probe, check_round_trip
-from fastnn_client._serving.process import RUNTIME, PortTaken, ServerProcess
+from fastnn_client._serving.process import RUNTIME, ModelFailed, PortTaken, ServerProcess
 from fastnn_client._serving.repository import BUNDLED, lay_out, select_models
 from fastnn_client._values.errors import FastNNError, InputError
 
@@ -121,8 +122,9 @@ class LocalTriton:
         shutil.rmtree(run, ignore_errors=True)
         imports = {name for model in models for name in model.imports}
         variables = build_environment(run / "python", python, imports)
-        lay_out(run / "models", self._repository, models, self._allow_image_urls)
+        lay_out(run / "models", self._repository, models, self._allow_image_urls, self._running)
         for model in models:
+            model.warn_of_old_format()
             model.fetch_weights()
         add_probe(run / "probe")
         _lay_out_backends(run / "backends", triton.python_backend(python.version))
@@ -144,8 +146,10 @@ class LocalTriton:
         try:
             self._launch(command, variables, names)
             check_round_trip(self._port("http"), run / "probe", self._server_args)
-        except BaseException:
+        except BaseException as error:
             self._abandon()
+            if _may_come_from_cache(error, run / "models"):
+                error.args = (f"{error}\nIf the cache is damaged, delete {cache_folder()}",)
             raise
         return self
 
@@ -176,7 +180,7 @@ class LocalTriton:
             try:
                 process.wait_until_listening("Metrics Service", self._timeout, names)
             except PortTaken:  # another program took a free port while the models loaded
-                self._abandon()
+                process.stop(gracefully=False)
                 if not attempts_left or all(self._ports.values()):
                     raise
             else:
@@ -194,6 +198,15 @@ def serve_until_it_ends(server: LocalTriton) -> NoReturn:
         time.sleep(0.2)
     log = server.log_path.read_text(encoding="utf-8", errors="replace")
     raise FastNNError(f"Triton ended by itself. Its log ends: {log[-400:]}")
+
+
+def _may_come_from_cache(error: BaseException, view: Path) -> bool:
+    """A file that is damaged but has its old size shows only when it is used."""
+    if not isinstance(error, ModelFailed):
+        return isinstance(error, FastNNError) and not isinstance(error, PortTaken)
+    cache = cache_folder().resolve()
+    is_cached = (view / error.model / "1").resolve().is_relative_to(cache)
+    return is_cached or error.model == PROBE or str(cache) in str(error)
 
 
 def _lay_out_backends(folder: Path, python_backend: Path) -> None:
@@ -216,7 +229,7 @@ def _claim_ports(wanted: dict[str, int | None]) -> dict[str, int]:
                 listener.bind((_HOST, port or 0))
                 listener.listen()
             except (OSError, OverflowError) as error:
-                raise FastNNError(
+                raise PortTaken(
                     f"the {service} port {port} cannot be used ({error}): choose another, or leave "
                     "it out to get a free one"
                 ) from None

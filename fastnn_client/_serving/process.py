@@ -25,6 +25,12 @@ class PortTaken(FastNNError):
     """The server could not listen on a port."""
 
 
+class ModelFailed(FastNNError):
+    """A model could not be loaded."""
+
+    model = ""
+
+
 class ServerProcess:
     def __init__(
         self, command: Sequence[str], variables: Mapping[str, str], folder: Path, log: Path
@@ -75,7 +81,9 @@ class ServerProcess:
     def _raise_if_failed(self, log: str, ended: bool) -> None:
         if failure := _LOAD_FAILURE.search(log):
             name, reason = failure.groups()
-            raise FastNNError(f"Triton could not load the model '{name}': {_plain(reason)}")
+            error = ModelFailed(f"Triton could not load the model '{name}': {_plain(reason)}")
+            error.model = name
+            raise error
         # Without this check, a backend that cannot load a library hangs the server.
         if library := re.search(r".*error while loading shared libraries.*", log):
             raise FastNNError(f"Triton cannot run here: {library[0]}")

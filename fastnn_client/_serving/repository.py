@@ -2,11 +2,11 @@
 
 import ast
 import difflib
-import os
+import logging
 import re
 import shutil
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,13 +20,16 @@ from fastnn_client._export.config import (
     write_config,
 )
 from fastnn_client._export.origin import find_origin
-from fastnn_client._values.config_keys import CHECKPOINT_PARAMETER, TASK_PARAMETER
+from fastnn_client._export.records import set_records, version_records
+from fastnn_client._values.config_keys import CHECKPOINT_PARAMETER, FORMAT_PARAMETER, TASK_PARAMETER
 from fastnn_client._values.errors import InputError
 
 BUNDLED = (Path(__file__).parents[1] / "model_repository").resolve()
 _BUNDLED_DEFAULTS = ("simple", "distilbert-squad")  # the others take a gigabyte of memory each
 _WEIGHTS_PARAMETER = "fastnn_weights"
 _IMAGE_URLS_PARAMETER = "allow_image_urls"
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,17 @@ class Model:
         names_origin = {CHECKPOINT_PARAMETER, TASK_PARAMETER} <= self.parameters.keys()
         has_version = any(entry.name.isdigit() for entry in self.folder.iterdir())
         return names_origin and not has_version and self.imports == {"onnxruntime"}
+
+    def warn_of_old_format(self) -> None:
+        config = read_config(self.folder)
+        records = list(version_records(self.folder, config).values())
+        served = records if config.HasField("version_policy") else records[-1:]
+        if any(record.format == 1 for record in served):
+            logger.warning(
+                "model %r was exported in format 1. It loads here, but may not in Triton's native "
+                "backends, and keeps no labels or tokenizer of its own: export it again",
+                self.folder.name,
+            )
 
     def fetch_weights(self) -> None:
         """Download here, where progress shows, what the model would download as it loads."""
@@ -97,31 +111,42 @@ def select_models(repository: Path, names: Sequence[str] | None) -> list[Model]:
     return [Model(repository / name) for name in dict.fromkeys(names)]
 
 
-def lay_out(view: Path, repository: Path, models: Sequence[Model], allow_image_urls: bool) -> None:
-    """Make `view` show `repository`, with weights filled in."""
-    exports = [model for model in models if model.awaits_export]
-    if not exports and not allow_image_urls and repository != BUNDLED:
-        view.symlink_to(repository)
-        return
+def lay_out(
+    view: Path, repository: Path, models: Sequence[Model], allow_image_urls: bool, held: ExitStack
+) -> None:
+    """Make `view` show `repository`, with weights filled in, which `held` keeps in the cache."""
     view.mkdir()
     for name in model_names(repository):
         model, shown = Model(repository / name), view / name
-        fetches = allow_image_urls and _IMAGE_URLS_PARAMETER in model.parameters
-        if model not in exports and not fetches:
-            shown.symlink_to(model.folder)
+        if model in models and model.awaits_export:
+            _link_with_export(model, shown, held)
             continue
-        shutil.copytree(model.folder, shown, copy_function=os.symlink)
-        if fetches:
-            config = read_config(model.folder)
-            config.parameters[_IMAGE_URLS_PARAMETER].string_value = "true"
-            (shown / "config.pbtxt").unlink()
-            write_config(shown, config)
-        else:
-            origin = model.parameters
-            exported = cached_export(
-                find_origin(origin[CHECKPOINT_PARAMETER]), task=origin[TASK_PARAMETER]
-            )
-            (shown / "1").symlink_to(exported / "1")
+        config = None
+        with suppress(InputError):  # a broken model that is not asked for stops no other
+            config = _config_to_show(model, allow_image_urls)
+        link_model(model.folder, shown, config)
+    if repository != BUNDLED and all(shown.is_symlink() for shown in view.iterdir()):
+        shutil.rmtree(view)
+        view.symlink_to(repository)  # so that models which are added later can be loaded
+
+
+def _config_to_show(model: Model, allow_image_urls: bool) -> ModelConfig | None:
+    """`None` where the model's own config will do."""
+    config = read_config(model.folder)
+    if allow_image_urls and _IMAGE_URLS_PARAMETER in config.parameters:
+        config.parameters[_IMAGE_URLS_PARAMETER].string_value = "true"
+    if FORMAT_PARAMETER in config.parameters:  # it may have been moved since it was exported
+        set_records(config, version_records(model.folder, config))
+    return None if config == read_config(model.folder) else config
+
+
+def _link_with_export(model: Model, shown: Path, held: ExitStack) -> None:
+    config, recorded = read_config(model.folder), model.parameters
+    origin = find_origin(recorded[CHECKPOINT_PARAMETER])
+    exported = held.enter_context(cached_export(origin, recorded[TASK_PARAMETER]))
+    set_records(config, version_records(exported, config))
+    link_model(model.folder, shown, config)
+    (shown / "1").symlink_to(exported / "1")
 
 
 def link_model(folder: Path, link: Path, config: ModelConfig | None = None) -> None:

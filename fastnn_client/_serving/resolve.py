@@ -2,27 +2,36 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from fastnn_client._export.cache import cached_export, is_exported
-from fastnn_client._export.config import parameters_of, read_config, version_numbers
+from fastnn_client._export.config import (
+    ModelConfig,
+    parameters_of,
+    read_config,
+    version_numbers,
+    write_config,
+)
 from fastnn_client._export.origin import (
     Origin,
     UnknownCheckpoint,
     find_origin,
+    fingerprint,
     plain_name,
     tasks_of,
 )
+from fastnn_client._export.records import set_records, version_records
 from fastnn_client._serving.distribution import check_platform
 from fastnn_client._serving.interpreters import find_interpreter
 from fastnn_client._serving.local import COMPLETE_CONFIGS, LocalTriton
 from fastnn_client._serving.repository import BUNDLED, link_model, model_names
-from fastnn_client._values.config_keys import CHECKPOINT_PARAMETER, TASK_PARAMETER
+from fastnn_client._values.config_keys import CHECKPOINT_PARAMETER
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.extras import require_extra
+from fastnn_client._values.version_record import CHECKPOINT_FOLDER, read_record
 
 
 @dataclass(frozen=True)
@@ -78,8 +87,6 @@ def find_model(
             f"{error}. The bundled models are {', '.join(bundled)}; a model on a running server "
             "needs --url"
         ) from None
-    if task is None and prefer_bundled and origin.generates_text:
-        return LocalModel(origin.model_name, None, origin.checkpoint, origin)
     task = task or _choose_task(origin, prefer_bundled)
     return LocalModel(origin.model_name, task, origin.checkpoint, origin)
 
@@ -97,15 +104,20 @@ def _from_model_folder(folder: Path, asked: str | int | None) -> LocalModel:
             listed = ", ".join(map(str, versions))
             raise InputError(f"{folder} has no version {asked}. It has: {listed}")
         version = int(asked)
-    task, checkpoint = map(parameters_of(config).get, (TASK_PARAMETER, CHECKPOINT_PARAMETER))
-    return LocalModel(plain_name(folder.resolve().name), task, checkpoint, folder, version)
+    records = version_records(folder, config)
+    record = records.get(version or max(versions, default=0)) or read_record(
+        parameters_of(config), ""
+    )
+    name = plain_name(folder.resolve().name)
+    return LocalModel(name, record.task, record.checkpoint, folder, version)
 
 
 def _from_onnx_file(file: Path, task: str | None) -> LocalModel:
     """Optimum writes the file into its checkpoint's folder, and the Hub keeps it in `onnx/`."""
     if not file.is_file():
         raise InputError(f"there is no file {file}")
-    folders = [file.parent, *([file.parents[1]] if file.parent.name == "onnx" else [])]
+    folders = [file.parent / CHECKPOINT_FOLDER, file.parent]
+    folders += [file.parents[1]] if file.parent.name == "onnx" else []
     for folder in folders:
         if (folder / "config.json").is_file():
             origin = find_origin(folder)
@@ -155,13 +167,20 @@ def serve_models(
         with LocalTriton(models=names, **options) as server:
             yield server, names
         return
-    with tempfile.TemporaryDirectory(prefix="fastnn-models-") as temporary:
+    with tempfile.TemporaryDirectory(prefix="fastnn-models-") as temporary, ExitStack() as held:
         repository, names = Path(temporary), []
         for model in models:
             name = model.name
             while (repository / name).exists():
                 name += "-2"
-            _add(replace(model, name=name), repository, trust_remote_code)
+            source, link = model.source, repository / name
+            if isinstance(source, Origin):
+                assert model.task is not None
+                _add_checkpoint(source, model.task, link, trust_remote_code, held)
+            elif source.is_file():
+                _add_onnx_file(source, link)
+            else:
+                _add_model_folder(source, link, model.version)
             names.append(name)
         if all(isinstance(model.source, Origin) for model in models):
             options["server_args"] = [COMPLETE_CONFIGS]
@@ -169,28 +188,20 @@ def serve_models(
             yield server, names
 
 
-def _add(model: LocalModel, repository: Path, trust_remote_code: bool) -> None:
-    source, link = model.source, repository / model.name
-    if isinstance(source, Origin):
-        _add_checkpoint(source, model.task, link, trust_remote_code)
-    elif source.is_file():
-        _add_onnx_file(source, link)
-    else:
-        _add_model_folder(source, link, model.version)
-
-
-def _add_checkpoint(origin: Origin, task: str | None, link: Path, trust_remote_code: bool) -> None:
-    if task is None:
-        bundled: str | None = "vlm" if "vision_config" in origin.config else "llm"
-    else:
-        # The cache is asked first, as the task's recipe imports torch.
-        bundled = None if is_exported(origin, task) else origin.bundled_model(task)
+def _add_checkpoint(
+    origin: Origin, task: str, link: Path, trust_remote_code: bool, held: ExitStack
+) -> None:
+    # The cache is asked first, as the task's recipe imports torch.
+    bundled = None if is_exported(origin, task) else origin.bundled_model(task)
     if bundled:
         config = read_config(BUNDLED / bundled)
         config.parameters[CHECKPOINT_PARAMETER].string_value = origin.checkpoint
+        record = replace(read_record(parameters_of(config), 1), revision=origin.commit)
+        set_records(config, {1: replace(record, weights=origin.revision)})
         link_model(BUNDLED / bundled, link, config)
     else:
-        link_model(cached_export(origin, task=task, trust_remote_code=trust_remote_code), link)
+        export = cached_export(origin, task, trust_remote_code=trust_remote_code)
+        link_model(held.enter_context(export), link)
 
 
 def _add_model_folder(folder: Path, link: Path, version: int | None) -> None:
@@ -199,6 +210,8 @@ def _add_model_folder(folder: Path, link: Path, version: int | None) -> None:
         config.name = link.name
     if version:
         config.version_policy.specific.versions[:] = [version]
+    if not folder.is_relative_to(BUNDLED):
+        _record_weights(config, folder)
     link_model(folder, link, None if config == read_config(folder) else config)
     for step in config.ensemble_scheduling.step:
         needed = folder.resolve().parent / step.model_name
@@ -221,4 +234,16 @@ def _add_onnx_file(file: Path, link: Path) -> None:
     for name in {entry.value.partition("/")[0] for entry in entries if entry.key == "location"}:
         if not (version / name).exists():
             (version / name).symlink_to(file.parent / name)
-    (link / "config.pbtxt").write_text('backend: "onnxruntime"\n', encoding="utf-8")
+    config = read_config(link)
+    config.backend = "onnxruntime"
+    _record_weights(config, link)
+    write_config(link, config)
+
+
+def _record_weights(config: ModelConfig, folder: Path) -> None:
+    """A resumed run must notice other weights under the same name and version."""
+    records = version_records(folder, config)
+    for number, record in records.items():
+        weights = record.weights or fingerprint((folder / str(number)).iterdir())
+        records[number] = replace(record, weights=weights)
+    set_records(config, records)

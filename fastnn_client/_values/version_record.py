@@ -35,6 +35,7 @@ class VersionRecord:
         checkpoint: The Hub id or the folder that it was exported from.
         revision: The commit of a Hub id.
         architecture: Its transformers class.
+        weights: A digest that changes with its weights.
         tokenizer: Its tokenizer's fingerprint.
         settings: The checkpoint's small JSON files by name: labels, image settings, pooling.
         folder: Where the version's folder lay when the config was written.
@@ -45,6 +46,7 @@ class VersionRecord:
     checkpoint: str | None = None
     revision: str | None = None
     architecture: str | None = None
+    weights: str | None = None
     tokenizer: str | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
     folder: str | None = None

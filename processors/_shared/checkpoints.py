@@ -15,7 +15,7 @@ _NO_LIMIT = 1_000_000  # a tokenizer that states no limit reports a huge one
 IMAGE_AND_AUDIO_SETTINGS = ("preprocessor_config.json", "processor_config.json")
 _SENTENCE_SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")
 # By pattern, as the folder of a training run also holds data, logs and the optimizer's state.
-_WITHOUT_WEIGHTS = (
+WITHOUT_WEIGHTS = (
     *("*config*.json", "*settings*.json", "modules.json", "[0-9]*_*/config.json", "label*.json"),
     *("tokenizer*", "*vocab*", "*tokens*.json", "merges.txt", "normalizer.json", "tekken.json"),
     *("*.model", "*.spm", "*.tiktoken", "bpe.codes", "chat_template.*", "label*.txt"),
@@ -71,7 +71,9 @@ def read_settings(checkpoint: str | os.PathLike[str], file_name: str) -> Any:
         raise InputError(f"cannot read {file_name} of {name!r}: {reason}") from error
 
 
-def fetch_without_weights(checkpoint: str | os.PathLike[str], revision: str | None = None) -> Path:
+def fetch_without_weights(
+    checkpoint: str | os.PathLike[str], revision: str | None = None, trust_remote_code: bool = False
+) -> Path:
     """A folder with the checkpoint's settings and tokenizer. That of a Hub id is in its cache."""
     if Path(checkpoint).expanduser().is_dir():
         return Path(checkpoint).expanduser()
@@ -92,13 +94,15 @@ def fetch_without_weights(checkpoint: str | os.PathLike[str], revision: str | No
             f"{name!r} is not a folder, and could not be fetched from the Hub ({reason})"
         ) from error
     with suppress(Exception):  # it may have none, and a processor that needs one says so
-        AutoTokenizer.from_pretrained(name, revision=folder.name, trust_remote_code=False)
+        AutoTokenizer.from_pretrained(
+            name, revision=folder.name, trust_remote_code=trust_remote_code
+        )
     return folder
 
 
 def copy_without_weights(source: Path, target: Path) -> None:
     """Copy what a processor reads from a checkpoint's folder. An absent one has nothing."""
-    files = {file for pattern in _WITHOUT_WEIGHTS for file in source.glob(pattern)}
+    files = {file for pattern in WITHOUT_WEIGHTS for file in source.glob(pattern)}
     files = {file for file in files if file.is_file()}
     files |= {source / name for name in _settings_names(source) if (source / name).is_file()}
     if any(b'"auto_map"' in file.read_bytes() for file in files if file.match("*config.json")):

@@ -6,10 +6,34 @@ from typing import Any
 
 import torch
 
+from fastnn_client._values.errors import InputError
+
 _TOKENS = 11
 
 # A batch and its free axes, or None where only trying the model can tell.
 DummyInputs = tuple[dict[str, torch.Tensor], dict[str, Sequence[int]] | None]
+
+
+def dummy_main_input(model: Any, checkpoint: str | None) -> DummyInputs:
+    """For a model of no task, by the input that transformers calls its main one."""
+    name, config = model.main_input_name, model.config
+    generator = torch.Generator().manual_seed(0)
+    if name == "input_ids":
+        batch, axes = dummy_tokens(model, checkpoint)
+    elif name == "pixel_values":
+        batch, axes = dummy_pixels(model, checkpoint)
+    elif name == "input_values" and hasattr(config, "conv_kernel"):
+        batch, axes = {name: torch.randn(2, 4000, generator=generator)}, {name: (1,)}
+    elif name == "input_features" and hasattr(config, "max_source_positions"):
+        frames = 2 * config.max_source_positions
+        batch, axes = {name: torch.randn(2, config.num_mel_bins, frames, generator=generator)}, {}
+    else:
+        raise InputError(f"the {name} of a {type(model).__name__} cannot be made up: pass example=")
+    if getattr(config, "is_encoder_decoder", False) and takes(model, "decoder_input_ids"):
+        size = config.get_text_config(decoder=True).vocab_size
+        batch["decoder_input_ids"] = torch.randint(size, (2, 5), generator=generator)
+        axes = None if axes is None else {**axes, "decoder_input_ids": (1,)}
+    return batch, axes
 
 
 def dummy_pixels(model: Any, checkpoint: str | None) -> DummyInputs:

@@ -1,13 +1,14 @@
 """The labels, tokenizer and image settings of the version that a client talks to."""
 
+import copy
 import hashlib
 import json
 import logging
 import os
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -22,8 +23,10 @@ from fastnn_client._values.version_record import (
 )
 from fastnn_client.processors._shared.checkpoints import (
     IMAGE_AND_AUDIO_SETTINGS,
+    all_settings,
     copy_without_weights,
     fetch_without_weights,
+    read_settings,
 )
 
 if TYPE_CHECKING:
@@ -36,6 +39,7 @@ logger = logging.getLogger(__name__)
 # It starts with a space, so that `add_prefix_space`, which tagging sets, makes no difference.
 _PROBE = " The naïve Café's 1,234 UNBELIEVABLY  odd résumés:\n東京, Привет 🙂"
 _fingerprints: "WeakKeyDictionary[Any, tuple[int, str]]" = WeakKeyDictionary()
+_warnings: "WeakKeyDictionary[Versioned, set[str]]" = WeakKeyDictionary()
 
 
 def load_for_client(
@@ -57,33 +61,38 @@ def load_for_client(
     if record.task and cls.task and record.task != cls.task:
         raise InputError(f"model {name!r} is for {record.task}, {cls.__name__} for {cls.task}")
     if not record.settings:
-        return cls.from_pretrained(checkpoint or _recorded_checkpoint(record, name, cls), **options)
+        return cls.from_pretrained(checkpoint or _recorded_checkpoint(client, cls), **options)
+    trusted = bool(options.get("trust_remote_code"))
     if checkpoint:
-        return _load_with(cls, record, fetch_without_weights(checkpoint), options, is_given=True)
-    if own := _own_folder(record):
+        source = fetch_without_weights(checkpoint, None, trusted)
+        return _load_with(cls, source, _settings_beside(source, client), options, checkpoint)
+    is_complete = record.tokenizer or record.settings.keys() & IMAGE_AND_AUDIO_SETTINGS
+    if is_complete and (own := _own_folder(record)):
         return cls.from_pretrained(own, **options)
     try:
+        origin = Path(record.checkpoint) if record.checkpoint else None
         if record.checkpoint and record.revision and record.tokenizer:
-            source = fetch_without_weights(record.checkpoint, record.revision)
-        else:
-            source = Path(record.checkpoint) if record.checkpoint else None
-        processor = _load_with(cls, record, source, options, is_given=False)
+            origin = fetch_without_weights(record.checkpoint, record.revision, trusted)
+        processor = _load_with(cls, origin, record.settings, options, record.checkpoint or name)
         tokenizer = getattr(processor, "tokenizer", None)
-        if tokenizer is not None and _is_another(tokenizer, record):
+        if tokenizer is not None and not record.revision and _is_another(tokenizer, record):
             raise InputError(f"{record.checkpoint} now holds another tokenizer")
     except InputError as error:
-        if not record.tokenizer:
+        if record.tokenizer:
+            cause = f"keeps its tokenizer in {record.folder}, which cannot be read here"
+        elif not is_complete:
+            cause = "records no checkpoint with a tokenizer or image settings"
+        else:
             raise
         raise InputError(
-            f"the tokenizer of model {name!r} lies in {record.folder}/{CHECKPOINT_FOLDER}, which "
-            f"cannot be read here, and its checkpoint {record.checkpoint} does not serve instead "
-            f"({error}). Name a copy with --checkpoint (checkpoint= in Python); the labels still "
-            "come from the server"
+            f"model {name!r} {cause} ({error}). Name a checkpoint with --checkpoint (checkpoint= "
+            "in Python); the labels still come from the server"
         ) from error
     return processor
 
 
-def _recorded_checkpoint(record: VersionRecord, name: str, cls: type) -> str:
+def _recorded_checkpoint(client: Versioned, cls: type) -> str:
+    record, name = served_record(client), client.spec.name
     if not record.checkpoint:
         raise InputError(
             f"the config of model {name!r} records no checkpoint: name the Hub id or the folder "
@@ -91,9 +100,10 @@ def _recorded_checkpoint(record: VersionRecord, name: str, cls: type) -> str:
         )
     if record.format:
         _warn_once(
+            client,
             f"this version of model {name!r} keeps no labels or tokenizer of its own, so they are "
             f"read from {record.checkpoint} as it is today. If that has changed since the export, "
-            "the results are wrong: export it again"
+            "the results are wrong: export it again",
         )
     return record.checkpoint
 
@@ -113,46 +123,62 @@ def _own_folder(record: VersionRecord) -> Path | None:
 
 def _load_with(
     cls: type[ProcessorT],
-    record: VersionRecord,
     source: Path | None,
+    settings: Mapping[str, Any],
     options: Mapping[str, Any],
-    *,
-    is_given: bool,
+    name: str | os.PathLike[str],
 ) -> ProcessorT:
     """Load from the files of `source`, with the server's settings in place of its own."""
     with tempfile.TemporaryDirectory() as temporary:
-        folder, settings = Path(temporary), dict(record.settings)
+        folder = Path(temporary)
         if source is not None:
             copy_without_weights(source, folder)
-        if is_given:
-            settings["config.json"] = {**record.config, **_label_names_to_take(record, folder)}
-            if any((folder / name).is_file() for name in IMAGE_AND_AUDIO_SETTINGS):
-                settings = {k: v for k, v in settings.items() if k not in IMAGE_AND_AUDIO_SETTINGS}
-        else:
-            for name in IMAGE_AND_AUDIO_SETTINGS:
-                (folder / name).unlink(missing_ok=True)
+        if settings.keys() & IMAGE_AND_AUDIO_SETTINGS:  # one of the two would hide the other
+            for file in IMAGE_AND_AUDIO_SETTINGS:
+                (folder / file).unlink(missing_ok=True)
         (folder / "modules.json").unlink(missing_ok=True)
-        for name, value in settings.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_text(json.dumps(value), encoding="utf-8")
+        for file, value in settings.items():
+            (folder / file).parent.mkdir(exist_ok=True)
+            (folder / file).write_text(json.dumps(value), encoding="utf-8")
         try:
             return cls.from_pretrained(folder, **options)
         except InputError as error:
-            raise InputError(str(error).replace(temporary, str(source or "the export"))) from error
+            raise InputError(str(error).replace(temporary, os.fspath(name))) from error
 
 
-def _label_names_to_take(record: VersionRecord, folder: Path) -> dict[str, Any]:
-    """A checkpoint that the user names may give names to labels that the model only numbers."""
+def _settings_beside(given: Path, client: Versioned) -> dict[str, Any]:
+    """The server's settings, less what a checkpoint that the user names is there to supply."""
+    record, theirs = served_record(client), all_settings(given)
+    settings = dict(record.settings)
+    if theirs.keys() & IMAGE_AND_AUDIO_SETTINGS:
+        settings = {k: v for k, v in settings.items() if k not in IMAGE_AND_AUDIO_SETTINGS}
+    if not record.tokenizer and "modules.json" in theirs:  # the export knew no checkpoint
+        settings = theirs | settings
+    names, served = _label_names(theirs.get("config.json", {})), _label_names(record.config)
+    if names and served and names != served:
+        _warn_once(client, "the checkpoint has other labels than the server, whose own are used")
+    elif names and not served and len(names) == len(record.config.get("id2label") or range(2)):
+        settings["config.json"] = {**record.config, "id2label": dict(enumerate(names))}
+    return settings
+
+
+def served_config(client: Versioned) -> Any:
+    """The transformers config of the client's version, or `None` if it cannot be had."""
+    record = served_record(client)
+    values = dict(record.config)
+    if not values and record.checkpoint:
+        with suppress(InputError):
+            values = read_settings(record.checkpoint, "config.json")
+    if not values:
+        return None
+    from transformers import CONFIG_MAPPING, PretrainedConfig
+
+    if labels := values.get("id2label"):
+        values["label2id"] = {name: int(number) for number, name in labels.items()}
     try:
-        theirs = _label_names(json.loads((folder / "config.json").read_bytes()))
-    except (OSError, ValueError, AttributeError):
-        return {}
-    ours = _label_names(record.config)
-    if theirs and not ours and len(theirs) == len(record.config.get("id2label") or range(2)):
-        return {"id2label": dict(enumerate(theirs)), "label2id": None}
-    if theirs and ours and theirs != ours:
-        _warn_once("the checkpoint has other labels than the served model, whose own are used")
-    return {}
+        return CONFIG_MAPPING[values["model_type"]].from_dict(copy.deepcopy(values))
+    except (KeyError, ImportError, OSError, ValueError):  # remote code, or a backbone from timm
+        return PretrainedConfig.from_dict(values)
 
 
 def served_labels(client: Versioned) -> list[str] | None:
@@ -171,9 +197,9 @@ def check_tokenizer(client: Versioned, tokenizer: Any) -> None:
     """Warn if the client's version was exported with another tokenizer."""
     if _is_another(tokenizer, record := served_record(client)):
         _warn_once(
+            client,
             f"the tokenizer is not the one that model {client.spec.name!r} was exported with, "
-            f"that of {record.checkpoint}, so the results are likely wrong",
-            tokenizer_fingerprint(tokenizer),
+            f"that of {record.checkpoint or record.folder}, so the results are likely wrong",
         )
 
 
@@ -193,8 +219,9 @@ def check_image_processor(client: Versioned, image_processor: Any) -> None:
     ]
     if names:
         _warn_once(
+            client,
             f"the image processor differs in {', '.join(names)} from the one that model "
-            f"{client.spec.name!r} was exported with, so the results may be wrong"
+            f"{client.spec.name!r} was exported with, so the results may be wrong",
         )
 
 
@@ -213,6 +240,7 @@ def tokenizer_fingerprint(tokenizer: Any) -> str:
     return fingerprint
 
 
-@lru_cache(maxsize=64)
-def _warn_once(message: str, about: str = "") -> None:
-    logger.warning("%s", message)
+def _warn_once(client: Versioned, message: str) -> None:
+    if message not in (given := _warnings.setdefault(client, set())):
+        given.add(message)
+        logger.warning("%s", message)

@@ -2,21 +2,24 @@ import json
 import shutil
 import subprocess
 import sys
+import zipfile
+from unittest.mock import ANY
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import transformers as hf
 from PIL import Image
+from server_watch import watched
 from serving.reference_client import infer
 
 from fastnn_client import InputError, LocalTriton, export_model
-from fastnn_client._export import origin
 from fastnn_client._export.cache import cached_export
 from fastnn_client._export.config import parameters_of, read_config
 from fastnn_client._export.origin import find_origin
-from fastnn_client._export.pretrained import load_model
-from fastnn_client._serving.resolve import serve_model
+from fastnn_client._export.pretrained import load_model, load_weights
+from fastnn_client._serving.resolve import find_model, serve_model, serve_models
 
 TEXT = {
     "vocab_size": 50,
@@ -86,14 +89,12 @@ def assert_serves(server, name, model, inputs):
     with torch.no_grad():
         expected = model(**batch)
     assert served
+    if "pooled_mean" in served:
+        mask = batch["attention_mask"][..., None]
+        expected["pooled_mean"] = (expected.last_hidden_state * mask).sum(1) / mask.sum(1)
     for output, array in served.items():
         scale = float(expected[output].abs().max())
         np.testing.assert_allclose(array, expected[output], atol=1e-4 * scale)
-
-
-def fastnn(*arguments):
-    command = [sys.executable, "-m", "fastnn_client", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
 @pytest.fixture(scope="module")
@@ -103,16 +104,8 @@ def exported(tmp_path_factory):
     models = {task: save(task, root / task) for task in MODELS}
     for task in MODELS:
         export_model(root / task, root / "models")
-    done = fastnn(
-        "export",
-        root / "question-answering",
-        root / "models",
-        "--name=traced",
-        "--format=torchscript",
-    )
-    assert (done.returncode, done.stdout) == (0, f"{root}/models/traced\n"), done.stderr
-    assert "Warning" not in done.stderr
-    with LocalTriton(root / "models") as server:
+    export_model(root / "question-answering", root / "models", name="traced", format="torchscript")
+    with watched(LocalTriton(root / "models")) as server:
         yield root, server, models
 
 
@@ -122,14 +115,15 @@ def test_each_task_is_found_exported_and_served(exported, task):
     config = read_config(root / "models" / task)
     assert [port.name for port in config.input] == MODELS[task][1]
     assert parameters_of(config) == {
+        "fastnn_version_1": ANY,
         "fastnn_task": task,
         "fastnn_checkpoint": str(root / task),
-        "fastnn_format": "1",
+        "fastnn_format": "2",
     }
     assert_serves(server, task, models[task], MODELS[task][1])
 
 
-def test_the_command_writes_torchscript_with_the_same_names(exported):
+def test_torchscript_has_the_same_names(exported):
     _, server, models = exported
     assert_serves(server, "traced", models["question-answering"], MODELS["question-answering"][1])
 
@@ -144,20 +138,133 @@ def test_a_model_in_memory_records_its_checkpoint_only_while_the_labels_match(tm
     assert "fastnn_checkpoint" not in parameters_of(read_config(relabelled))
 
 
-def test_the_cache_notices_a_folder_that_was_saved_again(tmp_path, capsys):
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_trace_runs_on_whatever_device_it_is_loaded_to(exported):
+    file = exported[0] / "models/traced/1/model.pt"
+    batch = padded_batch(MODELS["question-answering"][1])
+    traced = torch.jit.load(file)
+    for part in traced.modules():  # as Triton does, move the weights and nothing else
+        for name, tensor in [*part._parameters.items(), *part._buffers.items()]:
+            part._c.setattr(name, tensor.to("meta"))
+    start, _ = traced(*(x.to("meta") for x in batch.values()))
+    assert start.is_meta and start.shape == (5, 37)
+    with zipfile.ZipFile(file) as archive:
+        code = b"".join(archive.read(name) for name in archive.namelist() if name.endswith(".py"))
+    assert b"torch.arange" in code and b'"cpu"' not in code
+
+
+@pytest.mark.parametrize(
+    ("make", "inputs", "outputs"),
+    [
+        (lambda: hf.BertForMaskedLM(hf.BertConfig(**TEXT)), [*IDS, "token_type_ids"], ["logits"]),
+        (
+            lambda: hf.ResNetModel(hf.ResNetConfig(**RESNET)),
+            ["pixel_values"],
+            ["last_hidden_state", "pooler_output"],
+        ),
+        (
+            lambda: hf.T5ForConditionalGeneration(
+                hf.T5Config(vocab_size=50, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+            ),
+            [*IDS, "decoder_input_ids"],
+            ["logits", "encoder_last_hidden_state"],
+        ),
+        (lambda: torch.nn.DataParallel(MODELS["text-classification"][0]()), IDS, ["logits"]),
+    ],
+)
+def test_a_transformers_model_in_memory_needs_no_example(tmp_path, make, inputs, outputs):
+    config = read_config(export_model(make(), tmp_path, format="torchscript"))
+    assert [port.name for port in (*config.input, *config.output)] == inputs + outputs
+
+
+def outputs_of(folder):
+    return [port.name for port in read_config(folder).output]
+
+
+@pytest.mark.parametrize(
+    ("options", "outputs"),
+    [
+        ({}, ["last_hidden_state", "pooled_mean"]),
+        ({"example": padded_batch(IDS)}, ["last_hidden_state", "pooled_mean"]),
+        ({"example": tuple(padded_batch(IDS).values())}, ["last_hidden_state", "pooled_mean"]),
+        ({"example": padded_batch(["input_ids"])}, ["last_hidden_state"]),
+        ({"output_names": ["pooled_mean"]}, ["pooled_mean"]),
+        ({"output_names": ["pooler_output"]}, ["pooler_output"]),
+        ({"output_names": ["states", "first"]}, ["states", "first"]),
+    ],
+)
+def test_a_tasks_added_output_gives_way_to_what_the_user_asks(tmp_path, options, outputs):
+    model = MODELS["embedding"][0]()
+    assert outputs_of(export_model(model, tmp_path, format="torchscript", **options)) == outputs
+
+
+def test_one_output_is_never_passed_off_as_another(tmp_path):
+    with pytest.raises(InputError, match="and no pooled_cls"):
+        export_model(MODELS["embedding"][0](), tmp_path, output_names=["states", "pooled_cls"])
+
+
+def test_a_repository_without_the_added_output_takes_a_new_version(tmp_path, capsys):
+    model, options = MODELS["embedding"][0](), {"format": "torchscript"}
+    export_model(model, tmp_path, output_names=["last_hidden_state"], **options)
+    folder = export_model(model, tmp_path, **options)
+    assert (folder / "2/model.pt").exists() and outputs_of(folder) == ["last_hidden_state"]
+    assert "Leaving out pooled_mean" in capsys.readouterr().err
+
+
+def test_a_causal_model_suits_two_tasks(tmp_path):
+    model = hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=50, n_embd=8, n_layer=1, n_head=1))
+    model.save_pretrained(folder := tmp_path / "gpt")
+    with pytest.raises(InputError, match="text-generation.*: choose one with --task"):
+        find_model(str(folder))
+    assert find_model(str(folder), prefer_bundled=True).task == "text-generation"
+    assert find_origin(folder).export_task() == "language-modeling"
+    with pytest.raises(InputError, match="has no export for text-generation"):
+        export_model(folder, tmp_path, task="text-generation")
+    own = export_model(model, tmp_path, example=padded_batch(IDS), format="torchscript")
+    assert outputs_of(own) == ["logits"]
+
+
+def test_a_cached_export_is_found_without_torch(exported):
+    code = (
+        "import sys; from fastnn_client._serving import resolve\n"
+        "model = resolve.find_model(sys.argv[1], 'embedding')\n"
+        "resolve.is_exported(model.source, model.task); sys.exit('torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code, exported[0] / "embedding"], check=True)
+
+
+def test_an_onnx_file_and_a_model_folder_are_served_together(exported, tmp_path):
+    root, _, models = exported
+    task, file = "token-classification", tmp_path / "token classification.onnx"
+    graph = onnx.load(root / "models" / task / "1/model.onnx")
+    onnx.save(graph, file, save_as_external_data=True, location="weights")
+    assert find_model(str(file)).task is None
+    shutil.copy(root / task / "config.json", tmp_path)
+    found = [find_model(str(path)) for path in (file, root / "models" / task)]
+    assert [model.task for model in found] == [task, task]
+    with serve_models(found) as (server, names):
+        assert names == [task, f"{task}-2"]
+        for name in names:
+            assert_serves(server, name, models[task], IDS)
+    with pytest.raises(InputError, match="is a repository: name a model"):
+        find_model(str(root / "models"))
+    with pytest.raises(InputError, match="has no version 3. It has: 1"):
+        find_model(str(root / "models" / task), version=3)
+
+
+def test_the_cache_replaces_an_outdated_export_once_it_is_unused(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("FASTNN_CACHE", str(tmp_path / "cache"))
     task, folder = "token-classification", tmp_path / "my checkpoint"
     save(task, folder)
-    first = cached_export(origin.find_origin(folder), task=None)
-    assert "Exporting" in capsys.readouterr().err
-    assert cached_export(origin.find_origin(folder), task=None) == first
-    assert "Exporting" not in capsys.readouterr().err
-    retrained = save(task, folder)
-    try:
-        with serve_model(str(folder)) as (server, name):
-            assert_serves(server, name, retrained, IDS)
+    with cached_export(find_origin(folder), task) as first:
+        assert "Exporting" in capsys.readouterr().err
+        with cached_export(find_origin(folder), task) as again:
+            assert again == first and "Exporting" not in capsys.readouterr().err
+        (folder / "tokenizer_config.json").write_text("{}")
+        with cached_export(find_origin(folder), task) as second:
+            assert second != first and (first / "1/model.onnx").exists()
+    with cached_export(find_origin(folder), task):
         assert not first.exists()
-    finally:
-        shutil.rmtree(first.parents[1])
 
 
 def test_the_cache_notices_a_new_commit_on_the_hub(tmp_path, monkeypatch):
@@ -169,8 +276,9 @@ def test_the_cache_notices_a_new_commit_on_the_hub(tmp_path, monkeypatch):
     for commit in ("aaa", "aaa", "bbb"):
         file = tmp_path / "snapshots" / commit / "config.json"
         hf.BertConfig(architectures=["BertModel"]).save_pretrained(file.parent)
-        monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, file=file: file)
-        assert cached_export(origin.find_origin("some/model"), task=None).parent.stem == commit
+        monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, file=file, **__: file)
+        with cached_export(find_origin("some/model"), "embedding") as folder:
+            assert folder.parent.name == commit
     assert len(exports) == 2
 
 
@@ -181,7 +289,10 @@ def test_a_head_that_was_never_trained_is_refused(tmp_path):
     with pytest.raises(InputError, match="not trained for question-answering.*qa_outputs"):
         load_model(tmp_path, "question-answering")
     (tmp_path / "modules.json").write_text("[]")
-    assert type(load_model(tmp_path)) is hf.BertModel
+    assert (
+        type(load_weights(find_origin(tmp_path), find_origin(tmp_path).export_task(), False))
+        is hf.BertModel
+    )
 
 
 def test_remote_code_runs_only_when_trusted(tmp_path):
@@ -223,6 +334,7 @@ def test_what_is_no_checkpoint_is_named(tmp_path):
         pass
 
 
+@pytest.mark.full
 def test_the_bundled_question_answering_model_matches_its_checkpoint():
     checkpoint = "distilbert/distilbert-base-cased-distilled-squad"
     with serve_model("distilbert-squad") as (server, name):

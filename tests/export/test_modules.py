@@ -3,12 +3,15 @@ from collections import namedtuple
 import numpy as np
 import pytest
 import torch
+from server_watch import watched
 from serving.reference_client import infer
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from fastnn_client import FastNNError, InputError, LocalTriton, export_model
 from fastnn_client._export import publishing
 from fastnn_client._export.config import parameters_of, read_config
+from fastnn_client._values.version_record import read_record
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 
@@ -77,7 +80,7 @@ def exported(tmp_path_factory):
     export_model(
         Function(torch.sum), root, name="total", example=torch.rand(3, 4), max_batch_size=0
     )
-    with LocalTriton(root) as server:
+    with watched(LocalTriton(root)) as server:
         yield root, server, tagger, recurrent
 
 
@@ -201,14 +204,34 @@ def test_versions_add_up_and_are_never_overwritten(tmp_path):
     assert config.read_text() == edited
 
 
-def test_the_config_describes_every_version_that_is_served(tmp_path):
+def test_the_config_describes_every_version(tmp_path):
     folder = trace(nn.Linear(4, 2), tmp_path)
-    trace(nn.Linear(4, 2), tmp_path, task="embedding")
-    assert parameters_of(read_config(folder)) == {"fastnn_format": "1", "fastnn_task": "embedding"}
-    config = folder / "config.pbtxt"
-    config.write_text(config.read_text() + "version_policy { all {} }")
-    with pytest.raises(InputError, match="can record only one"):
-        trace(nn.Linear(4, 2), tmp_path, task="text-classification")
+    trace(nn.Linear(4, 2), tmp_path, task="embedding", version=3)
+    trace(nn.Linear(4, 2), tmp_path, task="text-classification", version=2)
+    parameters = parameters_of(read_config(folder))
+    assert parameters["fastnn_task"] == "embedding"
+    tasks = [read_record(parameters, version).task for version in (1, 2, 3)]
+    assert tasks == [None, "text-classification", "embedding"]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_type_that_the_backend_lacks_is_refused(tmp_path, format):
+    with pytest.raises(
+        InputError, match="output is torch.bfloat16, which Triton's .* cannot serve"
+    ):
+        export_model(Function(torch.Tensor.bfloat16), tmp_path, example=[[[1.0]]], format=format)
+
+
+def test_a_trace_that_needs_the_cpu_says_so_in_its_config(tmp_path):
+    def packed(x):
+        lengths = (x[..., 0] * 0 + 1).sum(1).long().cpu()
+        return pad_packed_sequence(pack_padded_sequence(x, lengths, True), True)[0]
+
+    kinds = [
+        read_config(trace(Function(f), tmp_path / f.__name__, torch.rand(2, 3, 4))).instance_group
+        for f in (packed, torch.relu)
+    ]
+    assert ["KIND_CPU" in str(kind) for kind in kinds] == [True, False]
 
 
 def test_an_interrupted_export_leaves_nothing(tmp_path, monkeypatch):

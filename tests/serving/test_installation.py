@@ -1,3 +1,4 @@
+import os
 import platform
 import subprocess
 import sys
@@ -6,6 +7,7 @@ import time
 import venv
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -56,7 +58,26 @@ def test_a_build_that_was_killed_is_never_used(cache):
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 9
     folder = cached("thing", lambda folder: (folder / "whole").touch())
-    assert [file.name for file in folder.iterdir()] == ["whole"]
+    assert [file.name for file in folder.glob("[!.]*")] == ["whole"]
+
+
+@pytest.mark.parametrize(
+    "damage", [Path.unlink, lambda file: file.write_text("cut"), lambda file: file.chmod(0o644)]
+)
+def test_a_damaged_cache_is_mended_or_named(cache, damage):
+    def build(folder):
+        (folder / "program").write_text("whole")
+        (folder / "program").chmod(0o755)
+
+    def offline(folder):
+        raise FastNNError("no network")
+
+    damage(file := cached("thing", build) / "program")
+    with pytest.raises(FastNNError, match="cache is damaged, as .*/thing/program .*no network"):
+        cached("thing", offline)
+    cached("thing", build)
+    assert cached("thing", offline) == file.parent
+    assert file.read_text() == "whole" and os.access(file, os.X_OK)
 
 
 def test_a_wheel_with_another_hash_is_not_unpacked(tmp_path):

@@ -7,8 +7,9 @@ import pytest
 import torch
 import tritonclient.grpc as triton
 from onnx import parser, save
+from server_watch import watched
 from serving.reference_client import arrays, connect, infer, tensors
-from tritonclient.utils import triton_to_np_dtype
+from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
 from fastnn_client import FastNNError, LocalTriton
 
@@ -25,8 +26,11 @@ lookup (int64[N, 1] ids) => (int64[N, 1] values, int64[N, 1] rows) <int64[3] tab
 ECHO = (
     '<ir_version: 8, opset_import: ["": 18]> echo (string[N] a) => (string[N] b) {b = Identity(a)}'
 )
+ADD = """<ir_version: 8, opset_import: ["": 18]>
+add (float[N, M] a, float[N, M] b) => (float[N, M] sum) {sum = Add(a, b)}"""
 GROUPING = """max_batch_size: 8
 dynamic_batching { preferred_batch_size: 6 max_queue_delay_microseconds: 20000000 }"""
+FORMAT_1 = 'parameters { key: "fastnn_format" value { string_value: "1" } }'  # may be BF16
 
 
 class Lookup(torch.nn.Module):
@@ -37,6 +41,11 @@ class Lookup(torch.nn.Module):
 class Arithmetic(torch.nn.Module):
     def forward(self, a, b):
         return a - b, (a * b).t()
+
+
+class Scaled(torch.nn.Module):
+    def forward(self, a, factor: int = 2):
+        return a * factor
 
 
 class FromDict(torch.nn.Module):
@@ -61,17 +70,23 @@ def write(repository, name, model, inputs, outputs, datatype, dims, settings="")
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    root = tmp_path_factory.mktemp("models")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("models")
+
+
+@pytest.fixture(scope="module")
+def server(root):
     write(root, "onnx", LOOKUP, "ids", "values rows", "INT64", [1], GROUPING)
     write(root, "torch", Lookup(), "ids", "values rows", "INT64", [1], GROUPING)
     write(root, "echo", ECHO, "a", "b", "STRING", [-1])
     write(root, "by_name", Arithmetic(), "b a", "product__1 difference__0", "FP32", [2, 2])
-    write(root, "by_index", Arithmetic(), "y__1 x__0", "difference product", "BF16", [2, 2])
+    write(
+        root, "by_index", Arithmetic(), "y__1 x__0", "difference product", "BF16", [2, 2], FORMAT_1
+    )
     write(root, "by_key", FromDict(), "b a", "difference", "FP32", [2, 2])
     write(root, "bare", LOOKUP, "", "", "", [])
     (root / "bare/config.pbtxt").unlink()
-    with LocalTriton(root) as server:
+    with watched(LocalTriton(root)) as server:
         yield server
 
 
@@ -133,3 +148,40 @@ def test_a_config_that_does_not_match_its_model_fails_to_load(tmp_path):
     write(tmp_path, "onnx", LOOKUP, "tokens", "values", "INT64", [1])
     with pytest.raises(FastNNError, match=r"inputs \['tokens'\], but the model has \['ids'\]"):
         LocalTriton(tmp_path).start()
+
+
+@pytest.mark.parametrize(
+    ("model", "arguments", "errors"),
+    [
+        (
+            ADD,
+            (
+                "a",
+                "sum",
+                "FP64",
+                [3],
+                'max_batch_size: 2 input { name: "b" optional: true '
+                "data_type: TYPE_FP32 dims: [-1, 3] }",
+            ),
+            [
+                "requires the inputs ['a'], but the model has ['a', 'b']",
+                "batches cannot have optional inputs",
+                "input a is TYPE_FP64 in the config, but TYPE_FP32 in the model",
+                "input b has the shape [-1, -1, 3] in the config, but [-1, -1] in the model",
+                "output sum has the shape [-1, 3] in the config, but [-1, -1] in the model",
+            ],
+        ),
+        (
+            Scaled(),
+            ("a", "scaled", "BF16", [3]),
+            ["factor is int, and not a tensor", "takes ['a', 'factor']", "scaled is TYPE_BF16"],
+        ),
+    ],
+    ids=["onnx", "torchscript"],
+)
+def test_what_the_native_backend_refuses_is_refused(root, server, model, arguments, errors):
+    write(root, name := f"refused{len(errors)}", model, *arguments)
+    with connect(server) as client, pytest.raises(InferenceServerException) as refusal:
+        client.load_model(name)
+    assert [error for error in errors if error not in str(refusal.value)] == []
+    assert "input a has the shape" not in str(refusal.value)  # a config may fix a free input

@@ -1,6 +1,7 @@
 """Stands in for Triton's native ONNX Runtime backend, which the local server lacks."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,9 +9,9 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 if TYPE_CHECKING:
-    from fastnn_client._serving.runtime.stand_in import Arrays, StandIn
+    from fastnn_client._serving.runtime.stand_in import Arrays, StandIn, inputs_supplied
 else:
-    from stand_in import Arrays, StandIn
+    from stand_in import Arrays, StandIn, inputs_supplied
 
 _FLOATS = {"float16": "FP16", "float": "FP32", "double": "FP64"}
 
@@ -35,10 +36,8 @@ class TritonPythonModel(StandIn):
             (config.add_output, session.get_outputs()),
         ):
             for tensor in tensors:
-                kind = tensor.type.removeprefix("tensor(").removesuffix(")")
-                dims = [size if isinstance(size, int) else -1 for size in tensor.shape[first:]]
-                datatype = _FLOATS.get(kind, kind.upper())
-                add({"name": tensor.name, "data_type": f"TYPE_{datatype}", "dims": dims})
+                dims = _sizes(tensor)[first:]
+                add({"name": tensor.name, "data_type": _datatype(tensor), "dims": dims})
         return config
 
     def load(self, path: Path, config: dict[str, Any]) -> None:
@@ -58,6 +57,31 @@ class TritonPythonModel(StandIn):
             if unknown := [t["name"] for t in config[kind] if t["name"] not in names]:
                 raise ValueError(f"the config has the {kind}s {unknown}, but the model has {names}")
 
+    def native_load_errors(self, config: dict[str, Any]) -> Iterator[str]:
+        session, batches = self._session, config["max_batch_size"] > 0
+        required = [entry["name"] for entry in config["input"] if not entry.get("optional")]
+        if len(required) + inputs_supplied(config) != len(session.get_inputs()):
+            names = [tensor.name for tensor in session.get_inputs()]
+            yield f"the config requires the inputs {required}, but the model has {names}"
+        if batches and len(required) < len(config["input"]):
+            yield "a model that batches cannot have optional inputs"
+        inputs = [*session.get_inputs(), *session.get_overridable_initializers()]
+        for kind, tensors in (("input", inputs), ("output", session.get_outputs())):
+            by_name = {tensor.name: tensor for tensor in tensors}
+            for entry in config[kind]:
+                name, tensor = entry["name"], by_name[entry["name"]]
+                if entry["data_type"] != _datatype(tensor):
+                    yield (
+                        f"the {kind} {name} is {entry['data_type']} in the config, "
+                        f"but {_datatype(tensor)} in the model"
+                    )
+                dims = entry["reshape"].get("shape", []) if "reshape" in entry else entry["dims"]
+                if not _sizes_agree(_sizes(tensor), dims, batches, exactly=kind == "output"):
+                    yield (
+                        f"the {kind} {name} has the shape {[-1] * batches + dims} in the config, "
+                        f"but {_sizes(tensor)} in the model"
+                    )
+
     def forward(self, inputs: Arrays) -> Arrays:
         return dict(zip(self._outputs, self._session.run(self._outputs, inputs), strict=True))
 
@@ -71,6 +95,26 @@ class TritonPythonModel(StandIn):
         if array.dtype == object:
             array = np.frompyfunc(str.encode, 1, 1)(array)
         return pb_utils.Tensor(name, np.ascontiguousarray(array))
+
+
+def _datatype(tensor: Any) -> str:
+    kind = tensor.type.removeprefix("tensor(").removesuffix(")")
+    return f"TYPE_{_FLOATS.get(kind, kind.upper())}"
+
+
+def _sizes(tensor: Any) -> list[int]:
+    return [size if isinstance(size, int) else -1 for size in tensor.shape]
+
+
+def _sizes_agree(model: list[int], dims: list[int], batches: bool, *, exactly: bool) -> bool:
+    """A config may fix an input's free axis, but not an output's."""
+    if not model:  # a scalar, or a tensor of unknown rank
+        return all(size == 1 for size in dims)
+    config = [-1] * batches + dims
+    return len(model) == len(config) and all(
+        ours == theirs or (ours == -1 and not exactly)
+        for ours, theirs in zip(model, config, strict=True)
+    )
 
 
 def _allowed_cores() -> int:

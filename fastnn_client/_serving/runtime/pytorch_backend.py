@@ -4,15 +4,18 @@ torch is imported inside the methods, as Triton also imports this file just to r
 """
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import triton_python_backend_utils as pb_utils
 
 if TYPE_CHECKING:
-    from fastnn_client._serving.runtime.stand_in import Arrays, StandIn
+    from fastnn_client._serving.runtime.stand_in import Arrays, StandIn, inputs_supplied
 else:
-    from stand_in import Arrays, StandIn
+    from stand_in import Arrays, StandIn, inputs_supplied
+
+_LACKING_TYPES = ("TYPE_BF16", "TYPE_UINT16", "TYPE_UINT32", "TYPE_UINT64")
 
 
 def positions(names: list[str], arguments: list[str]) -> dict[str, int]:
@@ -40,6 +43,20 @@ class TritonPythonModel(StandIn):
                 f"the config has the inputs {list(self._inputs)}, "
                 f"but the model takes {self._arguments}"
             )
+
+    def native_load_errors(self, config: dict[str, Any]) -> Iterator[str]:
+        if not self._takes_dict:
+            for argument in self._module.forward.schema.arguments[1:]:
+                if argument.type.kind() not in ("TensorType", "ListType"):
+                    yield f"the argument {argument.name} is {argument.type}, and not a tensor"
+            if len(config["input"]) + inputs_supplied(config) != len(self._arguments):
+                yield (
+                    f"the config has the inputs {list(self._inputs)}, "
+                    f"but the model takes {self._arguments}"
+                )
+        for entry in (*config["input"], *config["output"]):
+            if entry["data_type"] in _LACKING_TYPES:
+                yield f"{entry['name']} is {entry['data_type']}, a type that it lacks"
 
     def forward(self, inputs: Arrays) -> Arrays:
         import torch

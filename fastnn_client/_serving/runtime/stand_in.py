@@ -6,6 +6,7 @@ These files run inside the server's Python, which may not have fastnn_client.
 import json
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,10 @@ class StandIn(ABC):
 
     @abstractmethod
     def load(self, path: Path, config: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def native_load_errors(self, config: dict[str, Any]) -> Iterator[str]:
+        """Why the native backend would refuse the loaded model, though it can run here."""
 
     @abstractmethod
     def forward(self, inputs: Arrays) -> Arrays: ...
@@ -43,6 +48,11 @@ class StandIn(ABC):
         if not config["input"] or not config["output"]:
             raise ValueError("the local Triton needs a config.pbtxt that lists inputs and outputs")
         self.load(path, config)
+        if errors := "; ".join(self.native_load_errors(config)):
+            message = f"Triton's native backend would not load this model: {errors}"
+            if not _is_format_1(config, args["model_version"]):
+                raise ValueError(message)
+            pb_utils.Logger.log_warn(message)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         inputs = [{tensor.name(): tensor for tensor in request.inputs()} for request in requests]
@@ -80,3 +90,18 @@ class StandIn(ABC):
             if len(array) != start:
                 raise ValueError(f"the output {name} has {len(array)} rows for a batch of {start}")
         return parts
+
+
+def inputs_supplied(config: dict[str, Any]) -> int:
+    """How many inputs Triton adds to those of a request: controls, states and batch inputs."""
+    sequences = config.get("sequence_batching", {})
+    added = (sequences.get("control_input"), sequences.get("state"), config.get("batch_input"))
+    return sum(len(entries or ()) for entries in added)
+
+
+def _is_format_1(config: dict[str, Any], version: str) -> bool:
+    """Exports in that format were not held to the native rules, and keep loading."""
+    values = {key: entry["string_value"] for key, entry in config.get("parameters", {}).items()}
+    if record := values.get(f"fastnn_version_{version}"):
+        return bool(json.loads(record).get("format") == 1)
+    return bool(values.get("fastnn_format") == "1")
