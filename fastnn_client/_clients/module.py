@@ -1,40 +1,143 @@
-"""A served model where a `torch.nn.Module` is expected."""
+"""A served model where a `torch.nn.Module`, or a transformers model, is expected."""
 
+import inspect
+import keyword
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fastnn_client._values.errors import InputError
-from fastnn_client._values.outputs import Outputs
+from fastnn_client._values.errors import FastNNError, InputError
+from fastnn_client._values.version_record import served_record
+from fastnn_client.processors._table import TASKS, processor_class
 
 if TYPE_CHECKING:
     from fastnn_client._clients.blocking import FastNNClient
+    from fastnn_client._clients.module_outputs import ModuleOutputs
+
+logger = logging.getLogger(__name__)
+
+_SPAN_LABELS = ("start_positions", "end_positions")
+# What a transformers model assumes where it is not given these.
+_DEFAULTS = {"attention_mask": torch.ones_like, "token_type_ids": torch.zeros_like}
 
 
 class ServedModule(torch.nn.Module):
+    accepts_loss_kwargs = False  # tells a Trainer that the loss is a mean over the batch
+    input_modalities: tuple[str, ...] = ()
+
     def __init__(self, client: "FastNNClient", device: torch.device | None) -> None:
         super().__init__()
         self.client = client
         # Holds no numbers. It follows .to(), and answers next(model.parameters()).device.
         self.placeholder = torch.nn.Parameter(torch.empty(0, device=device), requires_grad=False)
+        self.config: Any = None
+        self._has_warned = False
+        with suppress(FastNNError):  # the server need not be up yet, and a call says what is wrong
+            from fastnn_client.processors._shared.served_checkpoint import served_config
+
+            self.config = served_config(client)
+            self.main_input_name = next(iter(self._input_names()), "")
+            self.__class__ = self._own_class()
+
+    def __reduce__(self) -> Any:
+        return ServedModule, (self.client, None), self.__dict__
 
     @property
     def device(self) -> torch.device:
         return self.placeholder.device
 
-    def forward(self, *args: Any, **kwargs: Any) -> Outputs:
-        outputs = self.client.request(self._batch(args, kwargs))
-        for name, value in outputs.items():
-            if isinstance(value, torch.Tensor):
-                outputs._tensors[name] = value.to(self.device)
-        return outputs
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.placeholder.dtype
+
+    def can_generate(self) -> bool:
+        return False
+
+    def forward(self, *args: Any, **kwargs: Any) -> "ModuleOutputs | tuple[Any, ...]":
+        from fastnn_client._clients.module_outputs import ModuleOutputs
+
+        as_tuple = kwargs.pop("return_dict", None) is False
+        batch = self._batch(args, kwargs)
+        served = self.client.request(batch)
+        values = dict(served.items())
+        if "loss" not in values and (loss := self._loss(values, batch)) is not None:
+            values = {"loss": loss, **values}
+        outputs = ModuleOutputs(
+            (name, value.to(self.device) if isinstance(value, torch.Tensor) else value)
+            for name, value in values.items()
+        )
+        outputs.served = served
+        return outputs.to_tuple() if as_tuple else outputs
+
+    def _input_names(self) -> list[str]:
+        ours = {theirs: name for name, theirs in self.client.input_names.items()}
+        return [ours.get(declared.name, declared.name) for declared in self.client.spec.inputs]
 
     def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not kwargs:
-            return args[0] if len(args) == 1 and not isinstance(args[0], list) else args
-        names = [declared.name for declared in self.client.spec.inputs]
+        is_whole = len(args) == 1 and not isinstance(args[0], list)
+        if not kwargs and (self.config is None or not all(map(torch.is_tensor, args))):
+            return args[0] if is_whole else args
+        names = self._input_names()
         if len(args) > len(names) or kwargs.keys() & names[: len(args)]:
             raise InputError(
                 f"too many values, or one given twice, for the inputs {', '.join(names)}"
             )
-        return dict(zip(names, args, strict=False)) | kwargs
+        given = dict(zip(names, args, strict=False)) | kwargs
+        batch = {name: value for name, value in given.items() if value is not None}
+        if self.config is not None and torch.is_tensor(ids := batch.get("input_ids")):
+            absent = (name for name in _DEFAULTS if name in names and name not in batch)
+            batch |= {name: _DEFAULTS[name](ids) for name in absent}
+        return batch
+
+    def _loss(self, outputs: Mapping[str, Any], batch: Any) -> torch.Tensor | None:
+        labels = ("labels", *_SPAN_LABELS)
+        if not isinstance(batch, Mapping) or all(batch.get(name) is None for name in labels):
+            return None
+        from fastnn_client.processors._shared.export_recipe import ExportRecipe
+
+        task = served_record(self.client).task
+        recipe = processor_class(task).export_recipe if task in TASKS else ExportRecipe()
+        try:
+            return recipe.loss(_on_cpu(outputs), _on_cpu(batch), self.config)
+        except Exception as error:  # the labels may be another model's, as in distillation
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning("model %r gives no loss: %s", self.client.model_name, error)
+            return None
+
+    def _own_class(self) -> type["ServedModule"]:
+        """transformers finds a model's inputs and labels by its class's name and `forward`."""
+        ours = {theirs: name for name, theirs in self.client.output_names.items()}
+        outputs = {ours.get(output.name, output.name) for output in self.client.spec.outputs}
+        has_spans = {"start_logits", "end_logits"} <= outputs
+        usual_name = "ServedModuleForQuestionAnswering" if has_spans else "ServedModule"
+        name = (getattr(self.config, "architectures", None) or [usual_name])[0]
+        inputs = [n for n in self._input_names() if n.isidentifier() and not keyword.iskeyword(n)]
+        others = [*(_SPAN_LABELS if has_spans else ["labels"]), "return_dict"]
+        parameter = inspect.Parameter
+        parameters = {"self": parameter("self", parameter.POSITIONAL_ONLY)}
+        for names, kind in (
+            (inputs, parameter.POSITIONAL_OR_KEYWORD),
+            (others, parameter.KEYWORD_ONLY),
+        ):
+            for one in names:
+                parameters.setdefault(one, parameter(one, kind, default=None))
+        parameters.setdefault("kwargs", parameter("kwargs", parameter.VAR_KEYWORD))
+
+        def forward(self: ServedModule, /, *args: Any, **kwargs: Any) -> Any:
+            return ServedModule.forward(self, *args, **kwargs)
+
+        vars(forward)["__signature__"] = inspect.Signature(list(parameters.values()))
+        return type(str(name), (ServedModule,), {"forward": forward})
+
+
+def _on_cpu(value: Any) -> Any:
+    """On a GPU, a label that is out of range would end the process's use of the device."""
+    if isinstance(value, Mapping):
+        return {name: _on_cpu(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_on_cpu, value))
+    return value.cpu() if isinstance(value, torch.Tensor) else value

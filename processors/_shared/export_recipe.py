@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fastnn_client.processors._shared.dummy_inputs import DummyInputs, dummy_tokens
+from fastnn_client.processors._shared.losses import transformers_loss
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class ExportRecipe:
         heads: Parts of class names by which a checkpoint is known to be for this task.
         unused_heads: Endings of other class names that can serve, if the user asks, without
             their head.
-        outputs: The outputs to keep.
+        outputs: The outputs to keep, of those that the exported module gives.
         max_batch_size: The most rows in one forward pass, unless the user says.
         unused_weights: The prefixes of weights that the checkpoint may lack.
         dummy_inputs: Makes the batch to trace with, from the model and its checkpoint.
@@ -63,3 +64,9 @@ class ExportRecipe:
         """The module to export. It takes the dummy inputs, and gives a mapping with `outputs`."""
         module: torch.nn.Module = model
         return module
+
+    def loss(
+        self, outputs: Mapping[str, Any], inputs: Mapping[str, Any], config: Any
+    ) -> torch.Tensor | None:
+        """The local model's loss, from the export's outputs and a batch that holds labels."""
+        return transformers_loss(outputs, inputs, config)

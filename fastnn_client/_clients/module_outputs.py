@@ -1,0 +1,29 @@
+"""What `as_module()` gives back. It is a file of its own, as it imports transformers."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+from transformers.utils.generic import ModelOutput
+
+from fastnn_client._values.outputs import Outputs
+
+
+@Outputs.register
+@dataclass(init=False, repr=False, eq=False)  # transformers insists on a dataclass
+class ModuleOutputs(ModelOutput):
+    """Outputs by name, attribute or position, after the `loss` if there is one.
+
+    Anything else, such as `model_version` or `as_numpy`, comes from the `Outputs` in `served`.
+    """
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        # The base class sets an attribute too, so an output named `values` would hide the method.
+        OrderedDict.__setitem__(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self or name == "loss":
+            return self.get(name)
+        if name.startswith("_") or "served" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.served, name)
