@@ -18,7 +18,7 @@ from fastnn_client._values.errors import FastNNError, InputError
 _log = logging.getLogger("fastnn_client")
 
 _MOST_AT_FIRST = 32
-_NOT_ABOUT_SIZE = (errors.InputError, errors.ModelNotFound, errors.AccessDenied, errors.Unavailable)
+_NOT_ABOUT_SIZE = (errors.ModelNotFound, errors.AccessDenied, errors.Unavailable)
 
 
 def require_blocking(client: FastNNClient) -> None:
@@ -103,18 +103,23 @@ class Sender:
         )
 
         def recover(job: Job, error: FastNNError) -> Iterator[tuple[Job, Answer]]:
-            # A lost connection or a timeout is worth another try only if we enlarged the request.
-            hopeful = isinstance(error, errors.ServerError) or job.size > 1
-            if not hopeful or isinstance(error, _NOT_ABOUT_SIZE) or not (halves := halve(job)):
+            if not _may_be_too_large(job, error) or not (pieces := list(halve(job))):
                 raise type(error)(f"{describe(job)}: {error}") from error
-            self.pacer.too_large(job.size)
-            for half in halves:
+            if job.size > self.pacer.scale / 2:
+                self.pacer.too_large(job.size)
+            # Each try at a silent server takes a whole timeout, so there is only one more.
+            most = 1 if _went_unanswered(error) else self.pacer.scale
+            while pieces:
+                piece = pieces.pop(0)
+                if piece.size > most and (halves := halve(piece)):
+                    pieces[:0] = halves
+                    continue
                 try:
-                    answer = run_blocking(answers.run_now(half))
+                    answer = run_blocking(answers.run_now(piece))
                 except FastNNError as again:
-                    yield from recover(half, again)
+                    yield from recover(piece, again)
                 else:
-                    yield half, answer
+                    yield piece, answer
 
         warned = False
         try:
@@ -142,3 +147,16 @@ class Sender:
                     yield job, answer
         finally:
             answers.close()
+
+
+def _went_unanswered(error: FastNNError) -> bool:
+    """A timeout, ours or a gateway's, or a connection that broke under the request."""
+    if isinstance(error, errors.Unavailable):
+        return error.may_have_run
+    return isinstance(error, errors.TransportError) and not isinstance(error, errors.ConnectError)
+
+
+def _may_be_too_large(job: Job, error: FastNNError) -> bool:
+    if _went_unanswered(error):
+        return job.size > 1
+    return isinstance(error, errors.ServerError) and not isinstance(error, _NOT_ABOUT_SIZE)

@@ -3,7 +3,8 @@
 import copy
 import numbers
 import zlib
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections import UserDict
+from collections.abc import Iterator, Mapping
 from itertools import chain, islice
 from typing import Any
 
@@ -23,7 +24,8 @@ _FIELDS = 8  # a longer list holds numbers or words, and no batch's tensors
 def numbered(data: Any) -> Iterator[tuple[int, Any]]:
     """The examples or batches with their positions. They are read ahead, so those of a source
     that may reuse its buffers are copied."""
-    fresh = isinstance(data, list | tuple) or hasattr(data, "features") or hasattr(data, "head")
+    ours = type(data).__module__.startswith(("fastnn_client.", "datasets."))
+    fresh = ours or isinstance(data, list | tuple | DataLoader)
     return enumerate(iterate(data) if fresh else map(_copied, iterate(data)))
 
 
@@ -32,7 +34,7 @@ def _copied(value: Any) -> Any:
         return value
     if isinstance(value, torch.Tensor):
         return value.clone()
-    if isinstance(value, MutableMapping):
+    if isinstance(value, dict | UserDict):
         kept = copy.copy(value)
         kept.update({key: _copied(item) for key, item in value.items()})
         return kept
