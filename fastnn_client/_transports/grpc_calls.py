@@ -51,7 +51,8 @@ class Call:
         self._delivered += len(message) + _BYTES_PER_MESSAGE
         self.deliver(message)
         if self._delivered - self._taken > _READ_AHEAD_BYTES:
-            self._room = room = SimpleQueue()
+            room: SimpleQueue[None] = SimpleQueue()
+            self._room = room
             while self._delivered - self._taken > _READ_AHEAD_BYTES and self.cancel_at is None:
                 room.get()
             self._room = None

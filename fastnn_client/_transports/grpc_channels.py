@@ -5,6 +5,7 @@ cancelled or its loop ends, which Triton may not survive: see `grpc_calls`.
 """
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
@@ -15,7 +16,8 @@ import grpc
 from fastnn_client._rules.arguments import HeaderList
 from fastnn_client._transports.deadline import CONNECT_SECONDS, Deadline
 from fastnn_client._transports.grpc_calls import GRACE_SECONDS, Call, CallFailed
-from fastnn_client._transports.grpc_connections import Body, Connection, wait_for_calls
+from fastnn_client._transports.grpc_connections import Body, Connection
+from fastnn_client._transports.grpc_monitor import monitor
 from fastnn_client._transports.tls import pem_files
 from fastnn_client._values import limits
 from fastnn_client._values.endpoint import Endpoint
@@ -76,7 +78,7 @@ class Messages:
         self._abandon()
 
 
-class Channel:
+class Channel(ABC):
     """Connects when it is needed, and again after a connection was given up."""
 
     _blocks: bool
@@ -89,8 +91,9 @@ class Channel:
         self._replacing = threading.Lock()
         self._closed = False
 
+    @abstractmethod
     async def call(self, path: str, body: Body, headers: HeaderList, deadline: Deadline) -> bytes:
-        raise NotImplementedError
+        """Send one message, and return the one that answers it."""
 
     def open(self, path: str, body: Body, headers: HeaderList, deadline: Deadline) -> Messages:
         """Send one message and half-close, so that the call ends when the answers do."""
@@ -156,6 +159,7 @@ class BlockingChannel(Channel):
         on_main = threading.current_thread() is threading.main_thread()
         is_small = sum(map(len, body)) < _LARGE_BYTES
         is_fixed = deadline.cancellation is None and not deadline.movable
+        # Waiting inside grpcio is cheapest, but cannot be left, and times out one grace late.
         if is_small and is_fixed and seconds > _SHORT_TIMEOUT_SECONDS:
             connection = self._connection("main thread") if on_main else self._connection()
             try:
@@ -172,7 +176,8 @@ class BlockingChannel(Channel):
 
     async def close(self) -> None:
         await super().close()
-        wait_for_calls(list(self._connections.values()))  # a worker process ends with no atexit
+        # A worker process may end next, and runs no exit handlers.
+        monitor.wait_for_calls(list(self._connections.values()))
 
     def _open_unary(
         self, path: str, body: Body, headers: HeaderList, deadline: Deadline
@@ -186,7 +191,7 @@ class AsyncChannel(Channel):
     _blocks = False
 
     async def call(self, path: str, body: Body, headers: HeaderList, deadline: Deadline) -> bytes:
-        deadline.remaining()
+        deadline.remaining()  # raises, so that nothing is sent too late
         return await self._start_unary(path, body, headers, deadline).only(deadline)
 
 

@@ -1,13 +1,11 @@
-"""A grpcio channel with its open calls, and the thread that cancels and closes for all of them."""
+"""One grpcio channel: starting calls on it, cancelling abandoned ones, and noticing silence."""
 
-import atexit
 import contextlib
-import os
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 from queue import Empty, SimpleQueue
-from time import monotonic, sleep
+from time import monotonic
 from typing import Any
 
 import grpc
@@ -15,14 +13,12 @@ import grpc
 from fastnn_client._codecs.tensors import Buffer
 from fastnn_client._rules.arguments import HeaderList
 from fastnn_client._transports.grpc_calls import GRACE_SECONDS, Call, CallFailed
+from fastnn_client._transports.grpc_monitor import in_background, monitor
 from fastnn_client._values.errors import TransportError
 
 Body = list[Buffer]  # a message's parts
 
-_TICK_SECONDS = 0.25
 _LINGER_SECONDS = 0.05
-_EXIT_SECONDS = 1.0
-_FORK_SECONDS = 0.25
 
 _SILENT_SECONDS = 1.0  # before a connection that owes an answer is probed
 _SECONDS_BETWEEN_PROBES = 5.0
@@ -41,7 +37,7 @@ class Connection:
         self.ending = ""  # why it takes no more calls
         self._connect, self._probe_path = connect, probe_path
         self._probe_seconds: float = replaced._probe_seconds if replaced else _PROBE_SECONDS
-        _monitor.wait_out_fork()
+        monitor.wait_out_fork()
         self._channel = connect()
         self._methods: dict[str, Any] = {}
         self._headers: HeaderList = ()
@@ -49,8 +45,7 @@ class Connection:
         self._probing = False
         self._close_at: float | None = None
         self._next_call: SimpleQueue[None] | None = None
-        self._monitor = _monitor
-        self._monitor.watch(self)
+        monitor.watch(self)
 
     def call_here(self, path: str, body: Body, headers: HeaderList, seconds: float) -> bytes:
         """The cheapest unary call: on this thread, and ended early only by `close`."""
@@ -71,8 +66,10 @@ class Connection:
         call = self._begin(len(message), headers)
         try:
             call.rpc = rpc = self._unary(path).future(message, None, headers)
-        except (ValueError, RuntimeError) as error:  # closed meanwhile, or no thread to be had
+        except ValueError as error:  # closed meanwhile
             self._finish(call, self._failure(error))
+        except RuntimeError as error:  # grpcio got no thread, and will never finish this call
+            self.close(str(error), may_be_locked=True)
         else:
             rpc.add_done_callback(partial(self._complete_unary, call, threading.get_ident()))
             if next_call := self._next_call:
@@ -85,45 +82,46 @@ class Connection:
         """A call that a thread of its own sends and reads."""
         call = self._begin(sum(map(len, body)), headers)
         try:
-            _in_background(self._read, call, path, body, headers, unary)
+            in_background(self._read, call, path, body, headers, unary)
         except RuntimeError as error:
             self._finish(call, self._failure(error))
         return call
 
     def abandon(self, call: Call, grace: float = GRACE_SECONDS) -> None:
-        if call in self.calls and self._monitor is _monitor:
+        if call in self.calls and self in monitor.connections:
             call.abandon(self.ending or "the request was cancelled", grace)
-            self._monitor.wake()
+            monitor.wake()
 
     def close(self, reason: str, *, may_be_locked: bool = False) -> None:
-        """Fail the open calls now, and close the channel once they have had their grace."""
-        if self.ending or self._monitor is not _monitor:  # the latter in a forked child
+        """Fail the open calls now, and close the channel once they have had their grace.
+
+        A channel that `may_be_locked` is never closed on the caller's thread.
+        """
+        if self.ending or self not in monitor.connections:  # a forked child's are not
             return
         self.ending = reason
         if not self.calls and not may_be_locked:
-            self._monitor.connections.discard(self)
+            monitor.connections.discard(self)
             self._channel.close()
             return
         for call in self.calls.copy():
             call.abandon(reason, GRACE_SECONDS)
         self._close_at = max([monotonic() + GRACE_SECONDS, *self._cancel_times()])
-        self._monitor.wake()
+        monitor.wake()
 
-    def tend(self, now: float) -> float:
-        """Do what is due, on the monitor's thread. Returns when more is due."""
+    def run_due_work(self, now: float) -> float | None:
         if self.ending:
             if self._close_at is not None and now >= self._close_at:
-                self._monitor.connections.discard(self)
-                _in_background(self._channel.close)  # which may never return: see `may_be_locked`
-            return self._close_at or now + _TICK_SECONDS
+                monitor.connections.discard(self)
+                in_background(self._channel.close)  # which never returns if the lock was left held
+            return self._close_at
         for call in self.calls.copy():
             if call.cancel_at is not None and now >= call.cancel_at and (rpc := call.rpc):
-                self.calls.discard(call)
                 rpc.cancel()
         if self._probe_at is not None and now >= self._probe_at and not self._probing:
             self._probing = True
-            _in_background(self._probe)
-        return min(self._cancel_times(), default=now + _TICK_SECONDS)
+            in_background(self._probe)
+        return min(self._cancel_times(), default=None)
 
     def _cancel_times(self) -> list[float]:
         return [call.cancel_at for call in self.calls.copy() if call.cancel_at is not None]
@@ -134,7 +132,7 @@ class Connection:
         return self._methods[path]
 
     def _begin(self, size: int, headers: HeaderList) -> Call:
-        self._monitor.wait_out_fork()
+        monitor.wait_out_fork()
         call = Call(size)
         self.calls.add(call)
         if self.ending:
@@ -171,10 +169,12 @@ class Connection:
 
     def _complete_unary(self, call: Call, caller: int, rpc: Any) -> None:
         self.calls.discard(call)
-        self._next_call = next_call = SimpleQueue()
+        next_call: SimpleQueue[None] | None = None
+        if threading.get_ident() != caller:
+            self._next_call = next_call = SimpleQueue()
         self._finish(call, rpc.result() if rpc.code() is grpc.StatusCode.OK else self._failure(rpc))
         # grpcio's thread ends with the last open call, and a new one costs as much as a request.
-        if not self.calls and threading.get_ident() != caller:
+        if next_call and not self.calls:
             with contextlib.suppress(Empty):
                 next_call.get(timeout=_LINGER_SECONDS)
 
@@ -188,7 +188,7 @@ class Connection:
                 call.size, call.is_inside_grpc = 0, False
                 self._heard()
                 call.deliver_when_there_is_room(message)
-                self._monitor.wait_out_fork()
+                monitor.wait_out_fork()
                 call.is_inside_grpc = True
         except Exception as error:
             self.calls.discard(call)
@@ -225,93 +225,3 @@ class Connection:
         except grpc.RpcError as error:
             return error.code() not in (grpc.StatusCode.DEADLINE_EXCEEDED, *unanswered)
         return True
-
-
-class _Monitor:
-    """One thread for all the connections of a process."""
-
-    def __init__(self) -> None:
-        self.connections: set[Connection] = set()
-        self._wakes: SimpleQueue[None] = SimpleQueue()
-        self.forking_until = 0.0
-        self._started = False
-
-    def watch(self, connection: Connection) -> None:
-        self.connections.add(connection)
-        if not self._started:
-            _in_background(self._run)
-            self._started = True
-        self.wake()
-
-    def wake(self) -> None:
-        self._wakes.put(None)
-
-    def wait_out_fork(self) -> None:
-        while self.forking_until and monotonic() < self.forking_until:
-            sleep(0.002)
-
-    def _run(self) -> None:
-        while True:
-            seconds = self._tend()
-            with contextlib.suppress(Empty):
-                self._wakes.get(timeout=seconds)
-                while True:
-                    self._wakes.get_nowait()
-
-    def _tend(self) -> float | None:
-        now = monotonic()
-        due = now + _TICK_SECONDS
-        for connection in self.connections.copy():
-            with contextlib.suppress(RuntimeError):  # no thread starts while Python exits
-                due = min(due, connection.tend(now))
-        return max(due - now, 0.005) if self.connections else None
-
-
-def _in_background(work: Callable[..., object], *arguments: object) -> None:
-    threading.Thread(target=work, args=arguments, name="fastnn-grpc", daemon=True).start()
-
-
-def _let_calls_end() -> None:
-    """The end of the process cancels every call, so they get their grace first."""
-    connections = _monitor.connections.copy()
-    for connection in connections:
-        for call in connection.calls.copy():
-            connection.abandon(call)
-    wait_for_calls(connections)
-
-
-def wait_for_calls(connections: Collection[Connection]) -> None:
-    """Wait until their abandoned calls have ended, or have been cancelled."""
-    ends = monotonic() + _EXIT_SECONDS
-    while monotonic() < ends and any(c.calls and c in _monitor.connections for c in connections):
-        sleep(0.005)
-
-
-def _before_fork() -> None:
-    """grpcio prepares for a fork only while no thread is inside it, so hold ours outside."""
-    if connections := _monitor.connections.copy():
-        ends = monotonic() + _FORK_SECONDS
-        _monitor.forking_until = ends + 1.0
-        while monotonic() < ends and any(
-            call.is_inside_grpc for connection in connections for call in connection.calls.copy()
-        ):
-            sleep(0.002)
-
-
-def _after_fork() -> None:
-    _monitor.forking_until = 0.0
-
-
-def _start_afresh() -> None:
-    global _monitor  # noqa: PLW0603
-    _inherited.append(_monitor)
-    _monitor = _Monitor()
-
-
-_monitor = _Monitor()
-_inherited: list[_Monitor] = []  # a forked child must not even free its parent's channels
-atexit.register(_let_calls_end)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork, after_in_child=_start_afresh
-    )

@@ -15,7 +15,7 @@ import pytest
 from client.driving import eventually
 
 from fastnn_client import AsyncFastNNClient, FastNNClient, RequestTimeout
-from fastnn_client._transports import grpc_channels, grpc_connections, http_pool
+from fastnn_client._transports import grpc_channels, grpc_connections, grpc_monitor, http_pool
 from fastnn_client._transports.http_response import Response
 
 
@@ -77,7 +77,7 @@ def test_a_connection_that_was_idle_for_long_is_not_trusted(connect, proxy_to, m
     proxy = proxy_to(connect)
     client = connect(proxy.url, "ticker", retries=0)
     assert len(list(client.stream(0))) == 3
-    eventually(lambda: not any(c.calls for c in grpc_connections._monitor.connections.copy()))
+    eventually(lambda: not any(c.calls for c in grpc_monitor.monitor.connections.copy()))
     proxy.forget()
     monkeypatch.setattr(http_pool, "_IDLE_SECONDS", 0)
     monkeypatch.setattr(grpc_channels, "_IDLE_SECONDS", 0)
@@ -200,7 +200,7 @@ def test_ctrl_c_that_leaves_grpcs_lock_held_stops_nothing(zoo, monkeypatch):
 
 
 def test_a_fork_waits_for_threads_to_leave_grpc(zoo, capfd, monkeypatch):
-    monkeypatch.setattr(grpc_connections, "_FORK_SECONDS", 20)
+    monkeypatch.setattr(grpc_monitor, "_FORK_SECONDS", 20)
     rows, ticker = (FastNNClient(zoo.grpc_url, name, retries=0) for name in ("rows", "ticker"))
     stop = threading.Event()
 
