@@ -28,6 +28,7 @@ nav:
       - long-runs.md
       - files.md
       - reports.md
+      - load-tests.md
       - scores.md
       - training.md
       - distributed.md

@@ -7,6 +7,8 @@ from typer import Argument, Option
 
 from fastnn_client._cli.connection import Connection
 from fastnn_client._cli.option_groups import with_option_groups
+from fastnn_client._values.config_keys import VERSION_PARAMETER_PREFIX
+from fastnn_client._values.version_record import read_record
 
 if TYPE_CHECKING:
     from fastnn_client._values.spec import ModelSpec
@@ -52,6 +54,11 @@ def _print_signature(spec: "ModelSpec") -> None:
         ],
     )
     for key, value in spec.parameters.items():
+        if key.startswith(VERSION_PARAMETER_PREFIX):  # kilobytes of JSON
+            record = read_record(spec.parameters, key.removeprefix(VERSION_PARAMETER_PREFIX))
+            labels = len(record.config.get("id2label") or ())
+            parts = record.task, record.checkpoint, record.revision, labels and f"{labels} labels"
+            value = ", ".join(filter(None, parts))  # noqa: PLW2901
         print(f"{key} = {value}")
 
 

@@ -12,6 +12,7 @@ from fastnn_client._cli.connection import Connection
 from fastnn_client._cli.model_flags import ModelFlags
 from fastnn_client._cli.processor_options import construct, read_options
 from fastnn_client._values.errors import InputError
+from fastnn_client._values.version_record import served_record
 from fastnn_client.processors._table import TASKS, processor_class
 
 if TYPE_CHECKING:
@@ -25,7 +26,6 @@ class Job:
 
     def __init__(self, flags: ModelFlags, connection: Connection, stack: ExitStack) -> None:
         from fastnn_client._serving.resolve import find_model
-        from fastnn_client._values.version_record import served_record
 
         self._flags, self._connection, self._stack = flags, connection, stack
         self._client: FastNNClient | None = None
@@ -63,7 +63,7 @@ class Job:
         if checkpoint and not self._keeps_own_files():
             return kind.from_pretrained(checkpoint, **options)
         try:
-            if checkpoint:
+            if checkpoint or self._has_settings():
                 return load_for_client(kind, self.client(), flags.checkpoint, **options)
         except InputError as error:
             if (
@@ -102,12 +102,16 @@ class Job:
         if connection.url:
             connection = connection.with_names_of(model)
         other = Job(flags, connection, self._stack)
-        if not other.checkpoint:
+        if not (other.checkpoint or other._has_settings()):
             other._flags = replace(flags, checkpoint=self._flags.checkpoint or self.checkpoint)
         elif "labels" in flags.option_texts() and other._names_its_labels():
             kept = [one for one in flags.option or () if one.partition("=")[0].strip() != "labels"]
             other._flags = replace(flags, option=kept)
         return other
+
+    def _has_settings(self) -> bool:
+        """A model that was exported from memory has labels, but may have no checkpoint."""
+        return self._keeps_own_files() and bool(served_record(self.client()).settings)
 
     def _names_its_labels(self) -> bool:
         from fastnn_client.processors._shared.served_checkpoint import served_labels

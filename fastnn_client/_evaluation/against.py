@@ -136,7 +136,7 @@ def processor_for(
     kind = type(processor)
     if not redefines(kind, "from_pretrained"):
         return processor
-    if not served_record(other).checkpoint:
+    if not _records_its_origin(other):
         _log.warning(
             "model %r records no checkpoint, so it is given the first model's tokenizer and labels",
             other.model_name,
@@ -144,7 +144,7 @@ def processor_for(
         return processor
     parameters = inspect.signature(kind).parameters
     usual = {name: parameter.default for name, parameter in parameters.items()}
-    if served_record(client).checkpoint:
+    if _records_its_origin(client):
         usual |= processor_options(kind.from_client(client))
     given = processor_options(processor.for_model(client))
     chosen = {
@@ -153,6 +153,11 @@ def processor_for(
     if served_labels(other):
         chosen.pop("labels", None)
     return kind.from_client(other, **chosen)
+
+
+def _records_its_origin(client: FastNNClient) -> bool:
+    record = served_record(client)
+    return bool(record.checkpoint or record.settings)
 
 
 class Changes:

@@ -33,7 +33,7 @@ def run_identity(
         "version": sender.version,
         "checkpoint": record.checkpoint,
         "revision": record.revision,
-        "weights": getattr(record, "weights", None),
+        "weights": record.weights,
         "task": processor and (processor.task or type(processor).__name__),
         "options": own | {name: value for name, value in (options | renamed).items() if value},
     }
