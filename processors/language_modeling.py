@@ -18,10 +18,10 @@ from fastnn_client.metrics import Metric
 from fastnn_client.metrics.perplexity import Perplexity, perplexity
 from fastnn_client.processors._shared.base import Described, Verdict
 from fastnn_client.processors._shared.batches import Row, as_array, find_output, require_numbers
-from fastnn_client.processors._shared.cells import as_list, exact_text
+from fastnn_client.processors._shared.cells import as_list, exact_text, number
 from fastnn_client.processors._shared.checkpoints import position_limit, token_limit
 from fastnn_client.processors._shared.dummy_inputs import takes
-from fastnn_client.processors._shared.example_errors import echo_inputs, require_text
+from fastnn_client.processors._shared.example_errors import echo_inputs, require, require_text
 from fastnn_client.processors._shared.export_recipe import CheckpointFacts, ExportRecipe
 from fastnn_client.processors._shared.file_columns import TEXT_NAMES, CellReader, FileColumns
 from fastnn_client.processors._shared.text import TextProcessor
@@ -37,6 +37,7 @@ _TOKEN_COLUMNS = ("input_ids", "attention_mask")
 _LOGITS = ("logits", "context_logits")
 # The most logits for one request, unless a single row has more.
 _REPLY_LOGITS_BYTES, _SERVER_LOGITS_BYTES = 256 * 2**20, 2**30
+_IGNORED_LABEL = -100
 _UNSTATED_LENGTH = 2048  # as in lm-evaluation-harness
 # TensorRT-LLM scores a prompt only on the way to generating a token.
 _TENSORRT_LLM_INPUTS = {"return_context_logits": True, "request_output_len": 1, "max_tokens": 1}
@@ -107,14 +108,26 @@ class _CausalExport(ExportRecipe):
         return super().suits(facts) and not facts.has_file("modules.json")
 
     def wrap(self, model: Any, checkpoint: str | None) -> torch.nn.Module:
-        if getattr(model.config, "is_decoder", None) is False and hasattr(
-            model.config, "type_vocab_size"
-        ):
+        # BERT and its kin also load as causal models, but then still read in both directions.
+        is_bert = hasattr(model.config, "type_vocab_size")
+        if is_bert and not getattr(model.config, "is_decoder", True):
             raise InputError(
-                f"{checkpoint or 'the model'} is an encoder: it sees the tokens that it should "
-                "predict, so it has no perplexity"
+                f"{model.name_or_path or 'the model'} is an encoder: it sees the tokens that it "
+                "should predict, so it has no perplexity"
             )
         return _TokenScorer(model)
+
+    def loss(
+        self, outputs: Mapping[str, Any], inputs: Mapping[str, Any], config: Any
+    ) -> torch.Tensor | None:
+        if "token_logprobs" not in outputs:
+            return super().loss(outputs, inputs, config)
+        ids, labels = (torch.as_tensor(inputs[name])[:, 1:] for name in ("input_ids", "labels"))
+        counted = labels != _IGNORED_LABEL
+        if not torch.equal(ids[counted], labels[counted]):
+            raise InputError("it scores only its input_ids, and the labels are other tokens")
+        loss: torch.Tensor = -outputs["token_logprobs"][:, 1:][counted].mean()
+        return loss
 
 
 class LanguageModelingProcessor(TextProcessor[Likelihood]):
@@ -311,7 +324,11 @@ class LanguageModelingProcessor(TextProcessor[Likelihood]):
     def prediction_fields(self, example: Any, result: Likelihood) -> dict[str, Any]:
         finite = result.perplexity if math.isfinite(result.perplexity) else None
         scores = {"logprob": result.logprob, "tokens": result.tokens, "perplexity": finite}
-        return echo_inputs(example, "text") | scores
+        return echo_inputs(example, "text") | scores | {"is_greedy": result.is_greedy}
+
+    def read_prediction(self, example: Any, fields: Mapping[str, Any]) -> Likelihood:
+        logprob, tokens = (number(require(fields, key), key) for key in ("logprob", "tokens"))
+        return Likelihood(logprob, int(tokens), bool(fields.get("is_greedy")))
 
     def target(self, example: Mapping[str, Any]) -> tuple[int, int]:
         """The text's words and bytes, counted as lm-evaluation-harness counts them."""

@@ -50,6 +50,8 @@ _STEP_SECONDS, _LOOK_AHEAD_SECONDS = 0.64, 0.05
 _SPELLINGS_CHECKPOINT = "openai/whisper-tiny"
 _SEGMENT_COLUMNS = ("offset", "duration")
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Transcript:
@@ -196,6 +198,7 @@ class SpeechRecognitionProcessor(Processor[Transcript]):
         self.chunk_seconds, self.first_chunk_seconds = chunk_seconds, first_chunk_seconds
         self.pad_values = {"WAV": 0.0}  # WAV_LENS says where the audio ends
         self._is_ctc = tokenizer is not None
+        self._has_warned = False
 
     @classmethod
     def from_pretrained(
@@ -350,8 +353,19 @@ class SpeechRecognitionProcessor(Processor[Transcript]):
         path = {"audio": name} if (name := _path_of(example)) else {}
         return {**path, "transcript": result.text, "seconds": result.seconds}
 
+    def read_prediction(self, example: Any, fields: Mapping[str, Any]) -> Transcript:
+        seconds = number(require(fields, "seconds"), "seconds")
+        return Transcript(require_text(fields, "transcript"), seconds)
+
     def target(self, example: Mapping[str, Any]) -> str:
-        return require_text(example, "text")
+        text = require_text(example, "text")
+        if not text.strip() and not self._has_warned:  # it may only not be transcribed yet
+            self._has_warned = True
+            logger.warning(
+                "%s has an empty text. Each such clip is scored as one without speech",
+                example.get("source") or _path_of(example) or "a clip",
+            )
+        return text
 
     def default_metrics(self) -> dict[str, Metric]:
         self._normalized("")  # if it cannot be loaded, say so before any clip is sent
@@ -394,7 +408,7 @@ def _load(kind: str, checkpoint: str | os.PathLike[str], trust_remote_code: bool
 
 
 def _find_clips(folder: Path) -> list[dict[str, Any]]:
-    found = find_files(folder, AUDIO_SUFFIXES, logging.getLogger(__name__).warning)
+    found = find_files(folder, AUDIO_SUFFIXES, logger.warning)
     if not (clips := [{"audio": str(path), "source": str(path)} for path, _ in found]):
         raise InputError(f"{folder} holds no audio files")
     return clips

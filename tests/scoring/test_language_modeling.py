@@ -14,7 +14,7 @@ from scoring.tiny_scorers import POSITIONS, bigram_logits, causal_tokenizer
 from text.tiny_checkpoints import run_locally, save_checkpoint, sentence
 
 from fastnn_client import InputError, evaluate, export_model, predict, read_examples
-from fastnn_client.processors.language_modeling import LanguageModelingProcessor
+from fastnn_client.processors.language_modeling import LanguageModelingProcessor, Likelihood
 
 TEXTS = [sentence(words, words) for words in (1, 3, 8, 20, 70)] + [" naïve  東京 \n"]
 TOKENIZER = causal_tokenizer()
@@ -66,6 +66,21 @@ def test_the_export_returns_two_numbers_a_token(connect, model):
     expected = model(ids).logits[0].log_softmax(1)[range(3), ids[0, 1:]].tolist()
     assert outputs["token_logprobs"][0].tolist() == pytest.approx([0, *expected], abs=1e-4)
     assert outputs["token_is_greedy"].tolist() == [[True, False, True, False]]
+
+
+def test_the_export_as_a_module_gives_the_local_loss(connect, model):
+    ids = torch.tensor([[0, 40, 41, 42], [0, 50, 51, 1]])
+    batch = {"input_ids": ids, "attention_mask": (ids != 1).long()}
+    labels, served = ids.masked_fill(ids == 1, -100), connect("causal").as_module()
+    expected = model(**batch, labels=labels).loss.item()
+    assert served(**batch, labels=labels).loss.item() == pytest.approx(expected, rel=1e-5)
+    assert "loss" not in served(**batch, labels=ids.flip(0))
+
+
+def test_a_prediction_line_can_be_scored_again(processor):
+    for result in (Likelihood(-12.3456789012, 3, True), Likelihood(0.0, 0, True)):
+        line = json.dumps(processor.prediction_fields({"text": "a"}, result), allow_nan=False)
+        assert processor.read_prediction({}, json.loads(line)) == result
 
 
 def test_a_local_model_takes_the_batches(processor, model):
@@ -175,3 +190,16 @@ def test_an_encoder_is_not_exported_as_a_causal_model(tmp_path):
     save_checkpoint(tmp_path / "bert", "BertForMaskedLM")
     with pytest.raises(InputError, match="sees the tokens"):
         export_model(tmp_path / "bert", tmp_path / "out", task="language-modeling")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("family", "format"), [("Llama", "onnx"), ("Qwen2", "torchscript")])
+def test_other_architectures_export(tmp_path, family, format):
+    """The exporter compares its file with the model, at other sizes too."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 50}
+    config = getattr(transformers, f"{family}Config")(
+        num_attention_heads=2, num_key_value_heads=1, **sizes
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    folder = export_model(model, tmp_path, task="language-modeling", format=format)
+    assert (folder / "config.pbtxt").read_text().count("dims: [-1]") == 4

@@ -109,7 +109,7 @@ def write_manifest(folder, rows):
     return read_examples(folder / "clips.jsonl", "speech-recognition")
 
 
-def test_a_manifest_is_scored_and_timed(connect, folder):
+def test_a_manifest_is_scored_and_timed(connect, folder, caplog):
     rows = [
         {"audio_filepath": "0.wav", "text": "F4!", "duration": 0.1},
         {"audio_filepath": "1.flac", "text": "f5 f8 f7"},
@@ -119,6 +119,7 @@ def test_a_manifest_is_scored_and_timed(connect, folder):
     processor = SpeechRecognitionProcessor(normalizer="basic")
     report = evaluate(connect("sherpa"), write_manifest(folder, rows), processor, progress=False)
     assert report.metrics == pytest.approx({"wer": 100 * 2 / 6, "cer": 100 * 3 / 15})
+    assert "clips.jsonl:4 has an empty text" in caplog.text
     assert report.worst_errors[0].source.endswith("clips.jsonl:2")
     assert report.figures["audio_seconds"] == pytest.approx(4.9)
     assert report.figures["real_time_factor"] == pytest.approx(report.seconds / 4.9)
@@ -175,6 +176,13 @@ def test_both_texts_are_normalised(options, expected):
 def test_a_bad_option_is_named(options):
     with pytest.raises(InputError, match=next(iter(options))):
         SpeechRecognitionProcessor(**options)
+
+
+def test_a_prediction_line_can_be_scored_again():
+    processor, result = SpeechRecognitionProcessor(), Transcript("", 1.5)
+    fields = processor.prediction_fields({"audio": "a.wav"}, result)
+    assert fields["audio"] == "a.wav"
+    assert processor.read_prediction({}, fields) == result
 
 
 def test_a_ctc_model_needs_its_checkpoint(connect):
