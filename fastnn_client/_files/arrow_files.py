@@ -2,85 +2,70 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from fastnn_client._files.columns import find_columns, position
-from fastnn_client._files.options import ReadOptions
-from fastnn_client._files.records import Example, errors_at, example_builder
+from fastnn_client._files.options import ReadOptions, errors_at
+from fastnn_client._files.records import Example, read_records
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.extras import require_extra
 
 _BATCH_ROWS = 64  # few, as a row may hold an image
 
 
-def read_parquet(options: ReadOptions) -> Iterator[Example]:
-    with _reading("Parquet file", options), options.open() as stream:
-        import pyarrow.parquet
-
-        file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-        options.stated_rows, schema = file.metadata.num_rows, file.schema_arrow
-        used = _used_columns(schema.names, options)
-        batches = file.iter_batches(_BATCH_ROWS, columns=used, use_threads=False)
-        yield from _examples(schema, batches, options)
-
-
-def read_saved_dataset(options: ReadOptions) -> Iterator[Example]:
-    folder = options.path
-    with _reading("saved dataset", options):
-        import pyarrow.ipc
-
-        if (splits := folder / "dataset_dict.json").is_file():
-            names = ", ".join(
-                str(folder / name) for name in json.loads(splits.read_bytes())["splits"]
-            )
-            raise InputError(f"{folder} holds a dataset's splits; name one of {names}")
-        shards = json.loads((folder / "state.json").read_bytes())["_data_files"]
-        paths = [str(folder / shard["filename"]) for shard in shards]
-        batches = (
-            batch.slice(start, _BATCH_ROWS)
-            for path in paths
-            for batch in pyarrow.ipc.open_stream(pyarrow.OSFile(path))
-            for start in range(0, len(batch), _BATCH_ROWS)
-        )
-        if paths:
-            yield from _examples(pyarrow.ipc.open_stream(paths[0]).schema, batches, options)
-
-
-@contextmanager
-def _reading(kind: str, options: ReadOptions) -> Iterator[None]:
+def read_arrow(options: ReadOptions) -> Iterator[Example]:
+    kind = "saved dataset" if options.file.is_dir() else "Parquet file"
     require_extra("parquet", f"Reading a {kind}", "pyarrow")
     from pyarrow import ArrowException
 
+    path, rows = str(options.path), (_saved if options.file.is_dir() else _parquet)(options)
+    records = ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
     try:
-        yield
+        yield from read_records(records, options)
     except InputError:
         raise
     except (ArrowException, OSError, ValueError, LookupError, OverflowError) as error:
-        raise InputError(f"{options.path} is not a sound {kind}: {error}") from None
+        raise InputError(f"{path} is not a sound {kind}: {error}") from None
 
 
-def _used_columns(names: list[str], options: ReadOptions) -> list[str]:
+def _parquet(options: ReadOptions) -> Iterator[dict[str, Any]]:
+    import pyarrow.parquet
+
+    with options.open() as stream:
+        file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+        options.stated_rows, used = file.metadata.num_rows, _used(file.schema_arrow, options)
+        batches = file.iter_batches(_BATCH_ROWS, columns=used, use_threads=False)
+        yield from _rows(file.schema_arrow, batches, used)
+
+
+def _saved(options: ReadOptions) -> Iterator[dict[str, Any]]:
+    import pyarrow.ipc
+
+    if (splits := options.path / "dataset_dict.json").is_file():
+        names = [str(options.path / name) for name in json.loads(splits.read_bytes())["splits"]]
+        raise options.error(f"it holds a dataset's splits; name one of {', '.join(names)}")
+    for shard in json.loads((options.path / "state.json").read_bytes())["_data_files"]:
+        with pyarrow.OSFile(str(options.path / shard["filename"])) as file:
+            batches = pyarrow.ipc.open_stream(file)
+            yield from _rows(batches.schema, batches, _used(batches.schema, options))
+
+
+def _used(schema: Any, options: ReadOptions) -> list[str]:
+    """The columns that are worth decoding."""
+    names, wanted = schema.names, options.wanted
     with errors_at(options.path):
         places = [*find_columns(names, options).values()]
         places += [position(names, name, "--keep") for name in options.keep]
-    wanted = options.wanted
-    return [
-        name
-        for at, name in enumerate(names)
-        if wanted.whole_row or at in places or name in wanted.extras
-    ]
+    used = {*wanted.extras, *(names[at] for at in places)}
+    return [name for name in names if wanted.whole_row or name in used]
 
 
-def _examples(schema: Any, batches: Iterable[Any], options: ReadOptions) -> Iterator[Example]:
-    names, used, number = schema.names, _used_columns(schema.names, options), 0
-    build = example_builder(names, find_columns(names, options), options, options.cell_reader())
-    classes = {name: _class_names(schema.metadata, name) for name in used}
+def _rows(schema: Any, batches: Iterable[Any], used: list[str]) -> Iterator[dict[str, Any]]:
+    blank = dict.fromkeys(schema.names)  # so that columns keep their numbers
+    classes = {name: found for name in used if (found := _class_names(schema.metadata, name))}
     for batch in batches:
-        values = {name: _named(batch.column(name).to_pylist(), classes[name]) for name in used}
-        for cells in zip(*(values.get(name, [None] * len(batch)) for name in names), strict=True):
-            number += 1
-            yield build(cells, f"{options.path}, row {number}")
+        for row in batch.select(used).to_pylist():
+            yield blank | row | {name: _named(row[name], ids) for name, ids in classes.items()}
 
 
 def _class_names(metadata: dict[bytes, bytes] | None, column: str) -> dict[int, str]:
@@ -94,6 +79,6 @@ def _class_names(metadata: dict[bytes, bytes] | None, column: str) -> dict[int, 
 
 
 def _named(label: Any, classes: dict[int, str]) -> Any:
-    if classes and isinstance(label, list):
+    if isinstance(label, list):
         return [_named(item, classes) for item in label]
     return classes.get(label, label) if isinstance(label, int) else label

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from fastnn_client._files.options import ReadOptions
-from fastnn_client._files.records import Example, errors_at, with_kept
+from fastnn_client._files.options import ReadOptions, errors_at
+from fastnn_client._files.records import Example, read_id, with_kept
 from fastnn_client._values.errors import InputError
 from fastnn_client.processors._shared.cells import as_list, exact_text, number, objects, shown
 
@@ -27,7 +27,7 @@ def read_coco(document: dict[str, Any], options: ReadOptions) -> Iterator[Exampl
     for place, (key, image) in enumerate(images.items()):
         source = f"{path}, images[{place}]"
         with errors_at(source):
-            file = reader.find_file(exact_text(image.get("file_name"), "file_name"), "image")
+            file = reader.file(image.get("file_name"), "image")
             example: Example = {"source": source, "id": key, "image": file}
             if key in found and image.get("width") and image.get("height"):
                 example |= {side: round(number(image[side], side)) for side in ("width", "height")}
@@ -37,10 +37,9 @@ def read_coco(document: dict[str, Any], options: ReadOptions) -> Iterator[Exampl
 def _annotations(
     document: dict[str, Any], images: dict[int | str, Any], options: ReadOptions
 ) -> dict[int | str, Example]:
-    names = {}
-    for key, category in _by_id(document, "categories", options).items():
-        with errors_at(f"{options.path}, category {key}"):
-            names[key] = options.cell_reader().label(exact_text(category.get("name"), "name"))
+    label, categories = options.cell_reader().label, _by_id(document, "categories", options)
+    with errors_at(f"{options.path}, categories"):
+        names = {key: label(exact_text(one.get("name"), "name")) for key, one in categories.items()}
     found: dict[int | str, Example] = {key: {field: [] for field in _FIELDS} for key in images}
     for place, entry in enumerate(objects(document, "annotations", str(options.path))):
         with errors_at(f"{options.path}, annotations[{place}]"):
@@ -73,9 +72,5 @@ def _by_id(document: dict[str, Any], kind: str, options: ReadOptions) -> dict[in
 
 def _key(value: object) -> int | str:
     """An id, the same whether it was written as 7, 7.0 or "7"."""
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    if isinstance(value, int):
-        return value
-    text = exact_text(value, "id")
-    return int(text) if text.isdecimal() and len(text) < 20 else text
+    key = read_id(value)
+    return int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key

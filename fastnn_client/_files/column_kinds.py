@@ -4,8 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from fastnn_client._files.columns import Roles, chosen_columns, require_roles
+from fastnn_client._files.options import ReadOptions
 from fastnn_client._values.folding import fold
-from fastnn_client.processors._shared.file_columns import FileColumns
 
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _NAME = re.compile(r"[\w\-/#():]{1,30}( [\w\-/#()]{1,30}){0,2}")
@@ -28,12 +29,13 @@ class Column:
         self.counts, half = Counter(cells), len(cells) / 2
         self.numeric = sum(map(is_number, cells)) > half
         self.categorical = sum(map(is_name, cells)) > half and len(self.counts) <= 1.5 * half
-        words = sum(" " in cell or not is_name(cell) for cell in cells) > half
-        self.prose = words and not (self.numeric or self.categorical)
+        self.typed = self.numeric or self.categorical
 
     def holds_input(self, suffixes: frozenset[str]) -> bool:
+        """Whether it names files with these endings or, given none, holds prose."""
         files = sum(cell.endswith(tuple(suffixes)) for cell in self.cells)
-        return files > len(self.cells) / 2 if suffixes else self.prose
+        words = 0 if self.typed else sum(" " in cell or not is_name(cell) for cell in self.cells)
+        return (files if suffixes else words) > len(self.cells) / 2
 
     def could_hold(self, cell: str) -> bool:
         if self.numeric:
@@ -41,30 +43,19 @@ class Column:
         return fold(cell) in self.counts if self.categorical else bool(cell)
 
 
-def describe_columns(rows: Sequence[list[str]], width: int) -> list[Column]:
-    rows = [row for row in rows if len(row) <= width]
-    rows = [row for row in rows if len(row) == width] or rows
-    return [Column([row[at] for row in rows if at < len(row)]) for at in range(width)]
-
-
-def guess_roles(
-    columns: Sequence[Column], wanted: FileColumns, chosen: dict[str, int]
-) -> dict[str, int]:
+def guess_roles(columns: Sequence[Column], options: ReadOptions) -> Roles:
     """Fill the roles of a table without a header, as far as its content leaves no doubt."""
-    found = dict(chosen)
+    wanted, names = options.wanted, [str(at + 1) for at in range(len(columns))]
+    found = dict(chosen := chosen_columns(names, options))
     free = [at for at, column in enumerate(columns) if column.cells and at not in chosen.values()]
-    if len(wanted.missing((), labelled=False)) > 1:
-        return found
+    if options.any_columns or len(wanted.missing((), labelled=False)) > 1:
+        return require_roles(found, names, options)
     if not found.keys() & {wanted.main, *wanted.instead}:
-        roles = [
-            role for role in (wanted.main, "text_pair") if role in wanted.inputs.keys() - found
-        ]
+        roles = [own for own in (wanted.main, "text_pair") if own in wanted.inputs.keys() - found]
         inputs = [at for at in free if len(free) == 1 or columns[at].holds_input(wanted.suffixes)]
-        inputs = inputs or [
-            at for at in free if not (columns[at].numeric or columns[at].categorical)
-        ]
+        inputs = inputs or [at for at in free if not columns[at].typed]
         if not 0 < len(inputs) <= len(roles):
-            return found
+            return require_roles(found, names, options)
         found |= dict(zip(roles, inputs, strict=False))
         free = [at for at in free if at not in inputs]
     unique = len(columns[0].counts) == len(columns[0].cells)
@@ -72,4 +63,7 @@ def guess_roles(
         found["id"] = free.pop(0)
     if len(free) == 1 and wanted.label and "label" not in found:
         found["label"] = free[0]
+    if require_roles(found, names, options) != chosen and len(columns) > 1:
+        guess = ", ".join(f"{wanted.role_name(role)}={at + 1}" for role, at in found.items())
+        options.note(f"no header, so took the columns {guess}; see --column and --format text")
     return found

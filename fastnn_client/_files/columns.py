@@ -11,6 +11,8 @@ from fastnn_client.processors._shared.file_columns import FileColumns
 if TYPE_CHECKING:
     from fastnn_client._files.options import ReadOptions
 
+Roles = dict[str, int]  # the place of each role's column
+
 ROLES_WITH_FLAGS = ("text", "text_pair", "question", "context", "image", "label", "id")
 
 _SECOND_TEXT = "text_pair sentence2 sentence_b text2 text_b question2 hypothesis"
@@ -39,16 +41,11 @@ def known_names(wanted: FileColumns, chosen: Mapping[str, str]) -> set[str]:
     return {name_key(name) for name in (*names, *chosen.values()) if not name.isdecimal()}
 
 
-def find_columns(names: Sequence[str], options: "ReadOptions") -> dict[str, int]:
+def find_columns(names: Sequence[str], options: "ReadOptions") -> Roles:
     """Give each role's position among `names`, or say which flag would."""
-    wanted, keys = options.wanted, [name_key(name) for name in names]
-    found = {
-        role: position(names, name, column_flag(role)) for role, name in options.columns.items()
-    }
+    wanted, keys, found = options.wanted, list(map(name_key, names)), chosen_columns(names, options)
     if options.any_columns:
         return found
-    if len(set(found.values())) < len(found):
-        raise InputError("one column was named for two purposes")
 
     def free(name: str) -> int | None:
         places = [at for at, key in enumerate(keys) if key == name_key(name)]
@@ -78,11 +75,21 @@ def find_columns(names: Sequence[str], options: "ReadOptions") -> dict[str, int]
             if not found.keys() & {wanted.main, *wanted.instead}:
                 look_for({role: usual})
     look_for({"label": wanted.label, "id": wanted.roles["id"]})
-    if missing := wanted.missing(found, options.needs_label):
-        raise InputError(
-            f"found no {' or '.join(map(wanted.role_name, missing))} column, so name it with "
-            f"{' and '.join(map(column_flag, missing))}; {_listed(names)}"
-        )
+    return require_roles(found, names, options)
+
+
+def require_roles(found: Roles, names: Sequence[str], options: "ReadOptions") -> Roles:
+    if missing := options.wanted.missing(found, options.needs_label):
+        roles = " or ".join(map(options.wanted.role_name, missing))
+        flags = " and ".join(map(column_flag, missing))
+        raise InputError(f"found no {roles} column, so name it with {flags}; {_listed(names)}")
+    return found
+
+
+def chosen_columns(names: Sequence[str], options: "ReadOptions") -> Roles:
+    found = {role: position(names, own, column_flag(role)) for role, own in options.columns.items()}
+    if len(set(found.values())) < len(found):
+        raise InputError("one column was named for two purposes")
     return found
 
 

@@ -3,10 +3,9 @@
 import re
 
 from fastnn_client._files.conll import looks_like_conll
-from fastnn_client._files.lines import Line, filled, first_characters, read_lines, sample
+from fastnn_client._files.lines import first_characters, read_lines, sample
 from fastnn_client._files.options import ReadOptions
 from fastnn_client._files.table_layout import best_split
-from fastnn_client._values.errors import InputError
 
 _SIGNATURES = {
     b"PAR1\x15": "parquet",
@@ -34,17 +33,15 @@ def detect_format(options: ReadOptions) -> str:
         return "dataset" if saved else "media"
     with options.open() as file:
         start = file.read(64)
-    for signature, problem in _UNREAD.items():
-        if start.startswith(signature):
-            raise InputError(f"{path} {problem}")
-    for signature, name in _SIGNATURES.items():
-        if start.startswith(signature):
-            return name
+    if problem := next((_UNREAD[key] for key in _UNREAD if start.startswith(key)), None):
+        raise options.error(f"it {problem}")
+    if name := next((_SIGNATURES[key] for key in _SIGNATURES if start.startswith(key)), None):
+        return name
     if suffix in _SUFFIXES or suffix in options.wanted.suffixes:
         return _SUFFIXES.get(suffix, "media")
     text = first_characters(options)
     if len(re.findall("[\0-\x08]", text[:4096])) > max(8, len(text[:4096]) // 50):
-        raise InputError(f"{path} is in no known format; if it is text, set --encoding")
+        raise options.error("it is in no known format; if it is text, set --encoding")
     if _JSON_START.match(text):
         return "json"
     if options.separator:
@@ -52,33 +49,26 @@ def detect_format(options: ReadOptions) -> str:
     lines = sample(read_lines(options))
     if "conll" in options.wanted.layouts and looks_like_conll(lines):
         return "conll"
-    if suffix in (".csv", ".tsv") or _looks_like_table(lines, options):
+    if suffix in (".csv", ".tsv") or _looks_like_table(text, options):
         return "csv"
     # For another task, this leads to an error that says what the file is for.
     return "conll" if len(lines) > 20 and " " in text and looks_like_conll(lines) else "text"
 
 
-def _looks_like_table(lines: list[Line], options: ReadOptions) -> bool:
+def _looks_like_table(text: str, options: ReadOptions) -> bool:
     reader, head = best_split(options)
-    if head.width <= 1:
-        if head.header == 0:
-            options.note("took the first line for a header; --format text reads it as a text")
-        return head.header == 0
-    if head.known > 1:
-        return True
-    asked = options.needs_label or options.columns or options.header is not None or options.keep
-    if asked or reader.separator == "\t":
-        return head.regular >= 0.6
+    if head.width <= 1 and head.header == 0:
+        options.note("took the first line for a header; --format text reads it as a text")
+    if head.width <= 1 or head.known > 1:
+        return head.header == 0 or head.known > 1
     # Prose has a space after its commas, or digits around them. A program writes neither.
-    cut = re.escape(reader.separator)
-    in_prose = re.compile(rf"{cut}\s|\s\W?\d{{1,3}},\d{{3}}\b")
-    texts = [re.sub('"[^"]*"', "", text.strip()) for _, text in filled(lines)]
-    if head.known and not in_prose.search(texts[min(head.header or 0, len(texts) - 1)]):
+    in_prose = re.compile(rf"{re.escape(reader.separator)} +\S| \W?\d{{1,3}},\d{{3}}\b")
+    prose = in_prose.search(re.sub('"[^"]*"', "", text[:65536]))
+    asked = options.needs_label or options.columns or options.header is not None
+    if asked or reader.separator == "\t" or (head.known and not prose):
         return head.regular >= 0.6
-    if head.regular < 0.9 or len(head.rows) < 2 or head.width > 1000:
-        return False
-    if not any(column.numeric or column.categorical for column in head.columns(0)):
-        return False
-    if prose := any(map(in_prose.search, texts)):
+    regular = head.regular >= 0.9 and len(head.rows) > 1 and head.width < 1000
+    typed = regular and any(column.typed for column in head.columns(0))
+    if typed and prose:
         options.note("read each line as one text; if it is a table, pass --format csv")
-    return not prose
+    return typed and not prose

@@ -1,43 +1,38 @@
 """A file's text, whatever its encoding and line ends."""
 
 import io
-import math
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from math import inf
 from typing import TypeVar
 
 from charset_normalizer import from_bytes
 
 from fastnn_client._files.options import ReadOptions
 from fastnn_client._values import limits
-from fastnn_client._values.errors import InputError
 
 Line = tuple[int, str]  # its number from 1, and its text with the line end
-T = TypeVar("T", Line, tuple[int, list[str]])
+Row = tuple[int, list[str]]  # the number of its first line, and its cells
+T = TypeVar("T", Line, Row)
 
 # Allowing more makes charset-normalizer misread half of all Windows-1252 tables.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "utf_16_le", "utf_16_be"]
 _BLOCK = 4096
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_INSIDE_CHARACTER = re.compile(rb"(?s).?[\xd8-\xdb]|..[\x80-\xbf]")  # of UTF-16, or of UTF-8
 
 
 def _encoding(options: ReadOptions) -> str:
     if options.encoding is None:
-        found = from_bytes(_telling_bytes(options), cp_isolation=_ENCODINGS, threshold=math.inf)
+        data = _telling_bytes(options)
+        allowed = _ENCODINGS if 0 in data else _ENCODINGS[:-2]  # a line end in UTF-16 has a zero
+        found = {m.encoding: str(m) for m in from_bytes(data, cp_isolation=allowed, threshold=inf)}
         if not found:
-            raise InputError(
-                f"{options.path} is not text in Unicode or Windows-1252; if it is text, name its "
-                "encoding with --encoding (such as cp1251, shift_jis or mac_roman)"
-            )
-        # Not `best()`: it takes some short UTF-8 files for one line of Chinese in UTF-16.
-        options.encoding = min(
-            found,
-            key=lambda match: (
-                str(match).count("\0") - len(re.findall("[\r\n\t,]", str(match))),
-                _ENCODINGS.index(match.encoding),
-            ),
-        ).encoding
+            raise options.error("it is not Unicode or Windows-1252 text; see --encoding")
+        # The match that shows lines and cells. `best()` takes some short UTF-8 files for UTF-16.
+        signs = {name: sum(map(t.count, "\r\n\t,")) - t.count("\0") for name, t in found.items()}
+        options.encoding = max((name for name in allowed if name in found), key=signs.__getitem__)
         if options.encoding == "cp1252":
             options.note("not Unicode, so read as Windows-1252 (cp1252); --encoding names another")
     return options.encoding
@@ -50,28 +45,22 @@ def _telling_bytes(options: ReadOptions) -> bytes:
         while block and block.isascii():
             block = file.read(_BLOCK)
         sample, end = (block + file.read(_BLOCK + 1) if block else first), 2 * _BLOCK
-    # Cut inside neither a UTF-8 character nor a UTF-16 surrogate pair.
-    while _BLOCK < end < len(sample) and re.match(
-        rb"(?s).?[\xd8-\xdb]|..[\x80-\xbf]", sample[end - 2 : end + 1]
-    ):
+    while _BLOCK < end < len(sample) and _INSIDE_CHARACTER.match(sample, end - 2):
         end -= 4
     return sample[:end]
 
 
 def read_lines(options: ReadOptions, limit: int | None = None) -> Iterator[Line]:
     """Yield the file's lines lazily, refusing one of more than `limit` bytes."""
-    path, encoding, limit = options.path, _encoding(options), limit or limits.LINE_BYTES
+    encoding, limit = _encoding(options), limit or limits.LINE_BYTES
     number, fenced = 0, False
     with options.open() as raw, io.TextIOWrapper(raw, encoding, "surrogateescape", "") as file:
         try:
             while line := file.readline(limit + 2):
                 number += 1
-                if len(line) > limit // 4 and (
-                    len(line.rstrip("\r\n").encode(errors="replace")) > limit
-                ):
-                    raise InputError(
-                        f"{path}:{number}: the line is longer than the limit of {limit:,} bytes"
-                    )
+                if len(line) > limit // 4 and len(line.rstrip("\r\n").encode()) > limit:
+                    problem = f"the line is longer than the limit of {limit:,} bytes"
+                    raise options.error(problem, number)
                 if not line.isascii():
                     if _UNDECODED.search(line):
                         raise UnicodeError
@@ -82,10 +71,8 @@ def read_lines(options: ReadOptions, limit: int | None = None) -> Iterator[Line]
                 elif number > options.skip_lines and not (fenced and line.strip() == "```"):
                     yield number, line
         except UnicodeError:
-            raise InputError(
-                f"{path}:{max(number, 1)}: from here the text is not valid {encoding}; "
-                "mend it, or name its encoding with --encoding"
-            ) from None
+            problem = f"from here the text is not valid {encoding}; mend it, or set --encoding"
+            raise options.error(problem, number) from None
 
 
 def sample(numbered: Iterable[T]) -> list[T]:
@@ -93,14 +80,9 @@ def sample(numbered: Iterable[T]) -> list[T]:
     taken, size = [], 0
     for item in islice(numbered, 500):
         taken.append(item)
-        size += len("".join(item[1]) if isinstance(item[1], list) else item[1])
-        if size >= 2**20:
+        if (size := size + len(str(item[1]))) >= 2**20:
             break
     return taken
-
-
-def filled(lines: Iterable[Line]) -> Iterator[Line]:
-    return (line for line in lines if line[1].strip())
 
 
 def first_characters(options: ReadOptions) -> str:
@@ -109,6 +91,6 @@ def first_characters(options: ReadOptions) -> str:
         try:
             start = file.read(2**20)
         except UnicodeError as error:
-            raise InputError(f"{options.path} is not {options.encoding}: {error}") from None
+            raise options.error(f"it is not {options.encoding}: {error}") from None
     start = start.lstrip("\ufeff").split("\n", options.skip_lines)[-1]
     return re.sub(r"\A```\w*\s*\n", "", start).lstrip()

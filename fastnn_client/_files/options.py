@@ -1,8 +1,8 @@
 """What a caller has said about a file, checked once."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,7 +14,6 @@ from fastnn_client._values.folding import fold
 from fastnn_client.processors._shared.file_columns import CellReader, FileColumns
 from fastnn_client.processors._table import TASKS, processor_class
 
-_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t"}
 # For a task that states no columns, these names only help to find a table's header.
 _ANY_COLUMNS = FileColumns(
     inputs={"text": "text"},
@@ -32,7 +31,7 @@ class ReadOptions:
     path: Path
     task: str
     labels: bool | None
-    columns: Mapping[str, str]
+    columns: Mapping[str, Any]
     label_map: Mapping[str, str]
     separator: str | None
     header: bool | None
@@ -51,10 +50,8 @@ class ReadOptions:
         self.any_columns = self.processor.file_columns is None
         self.wanted = wanted = self.processor.file_columns or _ANY_COLUMNS
         self.needs_label = bool(self.labels and wanted.label and "label" not in wanted.optional)
-        self.columns = {
-            "label" if role == wanted.label_role else role: name
-            for role, name in self.columns.items()
-        }
+        alias = {wanted.label_role: "label"}
+        self.columns = {alias.get(role, role): str(name) for role, name in self.columns.items()}
         for role in self.columns:
             if role not in wanted.roles and not self.any_columns:
                 raise InputError(
@@ -62,7 +59,7 @@ class ReadOptions:
                     f"its columns are {', '.join(map(wanted.role_name, wanted.roles))}"
                 )
         if self.separator is not None:
-            self.separator = _SEPARATOR_NAMES.get(self.separator, self.separator)
+            self.separator = "\t" if self.separator in ("tab", "\\t") else self.separator
             if len(self.separator) != 1 or self.separator in '"\r\n\0':
                 raise InputError(f"the separator is one character or 'tab', not {self.separator!r}")
         if self.skip_lines < 0:
@@ -89,22 +86,27 @@ class ReadOptions:
         if layout not in self.wanted.layouts and not self.any_columns:
             declared = {task: processor_class(task).file_columns for task in TASKS}
             suited = [task for task, its in declared.items() if its and layout in its.layouts]
-            raise InputError(
-                f"{self.path} {problem} for {' or '.join(suited)}, but the task is {self.task}"
-            )
+            raise self.error(f"it {problem} for {' or '.join(suited)}, not for {self.task}")
+
+    def error(self, problem: str, line: int | None = None) -> InputError:
+        return InputError(f"{self.path}{f':{line}' if line else ''}: {problem}")
 
     def note(self, message: str, line: int | None = None) -> None:
         """Warn of a guess, the first time that it is made."""
         if message not in self._notes:
             self._notes.add(message)
-            where = self.path if line is None else f"{self.path}:{line}"
-            logging.getLogger(__name__).warning("%s: %s", where, message)
+            logging.getLogger(__name__).warning("%s", str(self.error(message, line)))
 
     def refuse_columns(self, kind: str) -> None:
         """Raise if columns were named for a format that has none, rather than ignore them."""
         if self.columns:
             flags = " and ".join(map(column_flag, self.columns))
-            raise InputError(
-                f"{self.path} was read as {kind}, where {flags} cannot apply; "
-                "if it is a table, pass --format csv"
-            )
+            raise self.error(f"{flags} cannot apply to {kind}; for a table, pass --format csv")
+
+
+@contextmanager
+def errors_at(source: object) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None

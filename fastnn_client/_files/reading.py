@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fastnn_client._files.arrow_files import read_parquet, read_saved_dataset
+from fastnn_client._files.arrow_files import read_arrow
 from fastnn_client._files.conll import read_conll
 from fastnn_client._files.formats import detect_format
 from fastnn_client._files.json_layouts import read_json
-from fastnn_client._files.media_folders import read_media
 from fastnn_client._files.options import ReadOptions
-from fastnn_client._files.plain_text import read_plain_text
 from fastnn_client._files.records import Example
+from fastnn_client._files.single_inputs import read_media, read_plain_text
 from fastnn_client._files.spreadsheets import read_frame, read_workbook
 from fastnn_client._files.streams import existing_path
 from fastnn_client._files.tables import read_table
@@ -27,9 +26,9 @@ _READERS = {
     "csv": read_table,
     "conll": read_conll,
     "text": read_plain_text,
-    "parquet": read_parquet,
+    "parquet": read_arrow,
     "xlsx": read_workbook,
-    "dataset": read_saved_dataset,
+    "dataset": read_arrow,
     "media": read_media,
 }
 _SYNONYMS = {"tsv": "csv", "txt": "text", "images": "media"}
@@ -92,7 +91,7 @@ def read_examples(
         path=existing_path(path) if frame is None else Path("DataFrame"),
         task=task,
         labels=labels,
-        columns={role: str(column) for role, column in (columns or {}).items()},
+        columns=columns or {},
         label_map=label_map or {},
         separator=separator,
         header=header_row,

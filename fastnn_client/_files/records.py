@@ -1,30 +1,22 @@
 """Turns the cells of one row or record into the example that a processor takes."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
 from fastnn_client._files.columns import find_columns, position
-from fastnn_client._files.options import ReadOptions
+from fastnn_client._files.options import ReadOptions, errors_at
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.folding import fold
 from fastnn_client.processors._shared.cells import exact_text, shown
 from fastnn_client.processors._shared.file_columns import CellReader
 
 Example = dict[str, Any]
+Record = tuple[str, Any]  # its source, and its fields by name
 Builder = Callable[[Sequence[Any], str], Example]  # takes a row's cells, and its source
 
 
-@contextmanager
-def errors_at(source: object) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from None
-
-
-def read_records(records: Iterable[tuple[str, Any]], options: ReadOptions) -> Iterator[Example]:
+def read_records(records: Iterable[Record], options: ReadOptions) -> Iterator[Example]:
     """Build examples from mappings, each given with its source. Their fields may differ."""
     reader = options.cell_reader()
 
@@ -57,12 +49,11 @@ def example_builder(
     if wanted.whole_row:
         names = [name or str(at + 1) * (names.count("") > 1) for at, name in enumerate(names)]
         if twice := [name for name in names if names.count(name) > 1]:
-            raise InputError(f"{options.path}: several columns are called {twice[0]!r}")
+            raise options.error(f"several columns are called {twice[0]!r}")
 
     def from_whole_row(cells: Sequence[Any], source: str) -> Example:
-        row = dict(zip(names, cells, strict=False)) | {
-            role: cells[at] for role, at in roles.items()
-        }
+        row = dict(zip(names, cells, strict=False))
+        row.update((role, cells[at]) for role, at in roles.items())
         if reader.label_map and "label" in row:
             row["label"] = reader.label_map.get(fold(str(row["label"])), row["label"])
         example = read_row(row, reader)
@@ -72,7 +63,7 @@ def example_builder(
         values = {role: cells[at].strip() if strip else cells[at] for role, at in places.items()}
         example: Example = {"source": source}
         if (name := values.pop("id", None)) is not None and str(name).strip():
-            example["id"] = _id(name)
+            example["id"] = read_id(name if isinstance(name, (int, float)) else str(name))
         if unlabelled := values.get("label") in no_label:
             values.pop("label", None)
         if wanted.whole_row:
@@ -103,7 +94,7 @@ def with_kept(example: Example, options: ReadOptions) -> Example:
     return example
 
 
-def _id(value: object) -> int | str:
+def read_id(value: object) -> int | str:
     if isinstance(value, float) and value.is_integer():  # as pandas writes a column with gaps
         return int(value)
-    return value if isinstance(value, int) else exact_text(str(value), "id")
+    return value if isinstance(value, int) else exact_text(value, "id")

@@ -4,9 +4,9 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from fastnn_client._files.lines import Row
 from fastnn_client._files.options import ReadOptions
-from fastnn_client._files.records import Example, read_records
-from fastnn_client._files.rows import Row
+from fastnn_client._files.records import Example, Record, read_records
 from fastnn_client._files.tables import read_grid
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.extras import require_extra
@@ -39,16 +39,15 @@ def _sheet_rows(options: ReadOptions) -> Iterator[Row]:
         except InputError:
             raise
         except Exception as error:  # openpyxl passes on whatever zip and XML parsing raise
-            raise InputError(
-                f"{options.path} is no sound .xlsx workbook ({error}); unpack it, or save it as CSV"
-            ) from None
+            problem = f"it is no sound .xlsx workbook ({error}); unpack it, or save it as CSV"
+            raise options.error(problem) from None
 
 
 def read_frame(options: ReadOptions) -> Iterator[Example]:
     return read_records(_frame_records(options), options)
 
 
-def _frame_records(options: ReadOptions) -> Iterator[tuple[str, Any]]:
+def _frame_records(options: ReadOptions) -> Iterator[Record]:
     frame = options.frame
     if named := [name for name in frame.index.names if name is not None and name not in frame]:
         frame = frame.reset_index(named)

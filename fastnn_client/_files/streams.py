@@ -9,7 +9,7 @@ import sys
 import tempfile
 import weakref
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from difflib import get_close_matches
 from pathlib import Path
@@ -20,11 +20,8 @@ from fastnn_client._values.errors import InputError
 STDIN = Path("-")
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz")
 
-_OPENERS: dict[bytes, Callable[..., Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"\xfd7zXZ\0": lzma.open,
-    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
-}
+_OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ\0": lzma.open}
+_OPENERS |= {b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)}
 
 
 def existing_path(given: str | os.PathLike[str]) -> Path:

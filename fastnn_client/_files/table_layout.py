@@ -2,64 +2,52 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from fastnn_client._files.column_kinds import Column, describe_columns, guess_roles, is_name
-from fastnn_client._files.columns import column_flag, find_columns, known_names, name_key
-from fastnn_client._files.lines import read_lines, sample
-from fastnn_client._files.options import ReadOptions
-from fastnn_client._files.rows import NO_SEPARATOR, Row, RowReader
-from fastnn_client._values.errors import InputError
+from fastnn_client._files.column_kinds import Column, guess_roles, is_name
+from fastnn_client._files.columns import Roles, find_columns, known_names, name_key
+from fastnn_client._files.lines import Row, read_lines, sample
+from fastnn_client._files.options import ReadOptions, errors_at
+from fastnn_client._files.rows import RowReader
 
 _SEPARATORS = ("\t", ";", "|", ",")  # the rarer in prose, the stronger as evidence
+_NO_SEPARATOR = "\x1f"  # for a table of one column
 _HEADER_WITHIN = 30  # rows
 
 
-@dataclass(frozen=True)
 class Head:
-    """A table's first rows."""
+    """A table's first rows, stripped, without empty rows and empty last cells."""
 
-    rows: list[Row]  # stripped, without empty rows and empty last cells
-    header: int | None  # the place in `rows` of the one with the most known names
-    known: int  # how many those are
-    width: int
-    regular: float  # the share of rows that have that width
-
-    @classmethod
-    def of(cls, rows: list[Row], options: ReadOptions) -> "Head":
-        rows = [(number, own) for number, cells in rows if (own := _trimmed(cells))]
+    def __init__(self, rows: list[Row], options: ReadOptions) -> None:
+        self.rows = rows = [(number, own) for number, cells in rows if (own := _trimmed(cells))]
         known = set() if options.header is False else known_names(options.wanted, options.columns)
         counts = [
             len(known.intersection(name_key(cell) for cell in cells[:1000] if len(cell) < 200))
             for _, cells in rows[:_HEADER_WITHIN]
         ]
-        widths = [len(cells) for _, cells in rows]
         # A tie goes to the wider, as titles and empty last cells only make rows narrower.
-        common = Counter(widths)
+        common = Counter(widths := [len(cells) for _, cells in rows])
         width = max(common, key=lambda width: (common[width], width), default=0)
-        header, most = None, max(counts, default=0)
-        if most:
-            header = max(range(len(counts)), key=lambda at: (counts[at], widths[at] == width, -at))
-            if most == 1 and not all(is_name(cell) for cell in rows[header][1] if cell):
-                header, most = None, 0  # a row of data in which one cell is, say, "review"
-            else:
-                width, widths = widths[header], widths[header:]
-        return cls(rows, header, most, width, widths.count(width) / max(len(widths), 1))
-
-    @property
-    def first_whole(self) -> int:
-        return next((at for at, row in enumerate(self.rows) if len(row[1]) >= self.width), 0)
+        best = max(range(len(counts)), key=lambda at: (counts[at], widths[at] == width), default=0)
+        self.known = max(counts, default=0)  # how many of the header's names are usual ones
+        as_wide = options.wanted.whole_row and best > 0 and widths[0] == widths[best]
+        if self.known == 1 and (as_wide or not all(map(is_name, filter(None, rows[best][1])))):
+            self.known = 0  # a row of data in which one cell is, say, "review"
+        self.header = best if self.known else None  # its place in `rows`
+        self.width = widths[best] if self.known else width
+        self.regular = widths[self.header :].count(self.width) / max(len(widths[self.header :]), 1)
+        self.first_whole = next((at for at, own in enumerate(widths) if own >= self.width), 0)
 
     def columns(self, start: int) -> list[Column]:
-        return describe_columns([cells for _, cells in self.rows[start:]], self.width)
+        rows = [cells for _, cells in self.rows[start:] if len(cells) == self.width]
+        return [Column([cells[at] for cells in rows]) for at in range(self.width)]
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     names: list[str]  # numbers from 1 where there is no header
     has_header: bool
     first_line: int  # of the data
-    roles: dict[str, int]
+    roles: Roles
 
 
 def _trimmed(cells: list[str]) -> list[str]:
@@ -78,22 +66,21 @@ def best_split(options: ReadOptions) -> tuple[RowReader, Head]:
         reader, lines = RowReader(separator, options), read_lines(options)
         if declared:
             next(lines)
-        return reader, Head.of(sample(reader.rows(lines)), options)
+        return reader, Head(sample(reader.rows(lines)), options)
 
     if separator := options.separator or (declared and declared[1]):
         return split(separator)
     wide = [found for found in map(split, _SEPARATORS) if found[1].width > 1]
-    single = split(NO_SEPARATOR)
+    single = split(_NO_SEPARATOR)
     named = max(wide, key=lambda found: (found[1].known, found[1].regular), default=None)
     if named and named[1].known >= max(single[1].known, 1):
         return named
     regular = [found for found in wide if found[1].regular >= 0.9 or found[0].separator == "\t"]
     if single[1].known and (single[1].header == 0 or not regular):
         return single
-    if options.any_columns and not regular:  # nothing but a header tells it from one column
-        wide = [found for found in wide if not found[1].first_whole]
     if regular:
         return min(regular, key=lambda found: found[1].first_whole > 0)
+    wide = [found for found in wide if not (options.any_columns and found[1].first_whole)]
     return max(wide, key=lambda found: found[1].regular, default=single)
 
 
@@ -102,19 +89,18 @@ def find_layout(head: Head, options: ReadOptions) -> Layout:
     numbered = first == [str(place) for place in range(len(first))] and len(head.rows) > 1
     if numbered and options.header is not False and not options.any_columns:
         options.note("skipped the header of numbers that pandas writes", head.rows[0][0])
-        return _headerless_layout(Head.of(head.rows[1:], options), options)
+        return _headerless_layout(Head(head.rows[1:], options), options)
     header = head.header if head.header is not None else _unknown_header(head, options)
     if header is None:
         return _headerless_layout(head, options)
     number, names = head.rows[header]
+    expected = options.wanted.whole_row and all(is_name(name) for name in names if name)
     if header:
         _check_title(head, header, options)
-    try:
+    doubt = "" if head.known else ", taken for the header (else pass --no-header-row)"
+    with errors_at(f"{options.path}:{number}{doubt}"):
         roles = find_columns(names, options)
-    except InputError as error:
-        advice = "" if head.known else "; if that is a row of data, pass --no-header-row"
-        raise InputError(f"{options.path}:{number}: {error}{advice}") from None
-    if not (head.known or options.header or all(is_name(name) for name in names if name)):
+    if not (head.known or options.header or expected):
         options.note("took this row for the header; --no-header-row reads it as data", number)
     below = head.rows[header + 1][0] if header + 1 < len(head.rows) else number + 1
     return Layout(names, True, below, roles)
@@ -137,24 +123,20 @@ def _unknown_header(head: Head, options: ReadOptions) -> int | None:
     if any(column.categorical and column.could_hold(cell) for column, cell in pairs):
         return None
     if options.columns or head.width == 1:
-        raise InputError(
-            f"{options.path}:{number}: {', '.join(cells)!r} may be a header or data; "
-            "pass --header-row or --no-header-row"
-        )
+        problem = f"{', '.join(cells)!r} may be a header or data"
+        raise options.error(f"{problem}; pass --header-row or --no-header-row", number)
     return place
 
 
 def _check_title(head: Head, header: int, options: ReadOptions) -> None:
     """Rows above the header are skipped, so none of them may look like data."""
     line, columns = head.rows[header][0], head.columns(header + 1)
-    typed = any(column.numeric or column.categorical for column in columns)
+    typed = any(column.typed for column in columns)
     if typed or head.rows[header - 1][0] == line - 1:  # else an empty line sets them apart
         for number, cells in head.rows[:header]:
             if len(cells) == len(columns) and all(map(Column.could_hold, columns, cells)):
-                raise InputError(
-                    f"{options.path}:{number}: this looks like data, but line {line} looks like "
-                    f"the header; pass --skip-lines {line - 1} or --no-header-row"
-                )
+                problem = f"this looks like data, but line {line} looks like the header; pass"
+                raise options.error(f"{problem} --skip-lines {line - 1} or --no-header-row", number)
     options.note("took this row for the header, and skipped the lines above as a title", line)
 
 
@@ -165,27 +147,6 @@ def _headerless_layout(head: Head, options: ReadOptions) -> Layout:
         options.note("skipped the lines above this one as a title", head.rows[start][0])
     else:
         start = 0
-    for role, name in options.columns.items():
-        if not (name.isdecimal() and 1 <= int(name) <= head.width):
-            raise InputError(
-                f"{options.path} has no header, so {column_flag(role)} takes a number "
-                f"from 1 to {head.width}, not {name!r}"
-            )
-    chosen = {role: int(name) - 1 for role, name in options.columns.items()}
-    if len(set(chosen.values())) < len(chosen):
-        raise InputError(f"{options.path}: one column was named for two purposes")
-    wanted = options.wanted
-    roles = chosen if options.any_columns else guess_roles(head.columns(start), wanted, chosen)
-    if missing := wanted.missing(roles, options.needs_label):
-        raise InputError(
-            f"{options.path} has {head.width} column(s) and no header, and none is plainly the "
-            f"{' or '.join(map(wanted.role_name, missing))}; give its number, from 1, with "
-            f"{' and '.join(map(column_flag, missing))}, or set --separator"
-        )
-    if roles != chosen and head.width > 1:
-        guess = ", ".join(
-            f"column {at + 1} as the {wanted.role_name(role)}" for role, at in roles.items()
-        )
-        options.note(f"no header, so read {guess}; see --column ROLE=NUMBER and --format text")
     names = [str(place + 1) for place in range(head.width)]
-    return Layout(names, False, head.rows[start][0], roles)
+    with errors_at(f"{options.path} has no header"):
+        return Layout(names, False, head.rows[start][0], guess_roles(head.columns(start), options))

@@ -3,12 +3,10 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from fastnn_client._files.lines import read_lines, sample
+from fastnn_client._files.lines import Row, read_lines, sample
 from fastnn_client._files.options import ReadOptions
 from fastnn_client._files.records import Example, example_builder
-from fastnn_client._files.rows import Row
 from fastnn_client._files.table_layout import Head, Layout, best_split, find_layout
-from fastnn_client._values.errors import InputError
 
 
 def read_table(options: ReadOptions) -> Iterator[Example]:
@@ -23,13 +21,10 @@ def read_table(options: ReadOptions) -> Iterator[Example]:
 def read_grid(rows: Iterator[Row], options: ReadOptions) -> Iterator[Example]:
     """Read rows that are cut already, such as a spreadsheet's. They may lack empty last cells."""
     first = sample(rows)
-    if (head := Head.of(first, options)).rows:
+    if (head := Head(first, options)).rows:
         layout = find_layout(head, options)
-        whole = (
-            (number, cells + [""] * (len(layout.names) - len(cells)))
-            for number, cells in chain(first, rows)
-            if number >= layout.first_line
-        )
+        data = (row for row in chain(first, rows) if row[0] >= layout.first_line)
+        whole = ((n, cells + [""] * (len(layout.names) - len(cells))) for n, cells in data)
         yield from _examples(whole, layout, options, None)
 
 
@@ -42,6 +37,8 @@ def _examples(
         if (first := cells[0].strip()) == names[0] or not first:
             stripped = [cell.strip() for cell in cells]
             if not any(stripped):
+                if len(cells) > 1:
+                    options.note("skipped the rows whose cells are all empty", number)
                 continue
             if layout.has_header and stripped[:width] == names:
                 options.note("skipped a repeat of the header, as in files that were joined", number)
@@ -54,5 +51,5 @@ def _examples(
                 problem += "; pass over a title with --skip-lines N"
             if separator and not layout.has_header:
                 problem += "; read whole lines with --format text, or set --separator"
-            raise InputError(f"{path}:{number}: {problem}")
+            raise options.error(problem, number)
         yield build(cells, f"{path}:{number}")

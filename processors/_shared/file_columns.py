@@ -116,10 +116,7 @@ class CellReader:
             cell = cell.get("bytes") or cell.get("path")
         if isinstance(cell, bytes):
             return cell
-        return self.find_file(exact_text(cell, f"{what}'s path").strip(), what)
-
-    def find_file(self, name: str, what: str) -> str:
-        """The path of a file that a cell names."""
+        name = exact_text(cell, f"{what}'s path").strip()
         spellings = name, name.replace("\\", "/")
         for path in (folder / spelling for folder in self.folders for spelling in spellings):
             try:

@@ -1,6 +1,7 @@
 import pytest
 
 from fastnn_client import read_examples
+from fastnn_client.processors import Processor
 
 
 @pytest.fixture
@@ -16,3 +17,12 @@ def read(tmp_path):
         ]
 
     return save_and_read
+
+
+class OwnTask(Processor):
+    """A user's processor, which states no columns."""
+
+
+@pytest.fixture
+def own_task():
+    return f"{__name__}:OwnTask"

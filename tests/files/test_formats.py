@@ -45,6 +45,22 @@ def test_a_bad_record_is_named_by_its_line(read, line, message):
         read(f"{LINES}\n{line}\n", "a.jsonl", labels=True)
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"data": []},
+        {"data": ["x", "y"]},
+        {"data": [{"paragraphs": []}]},
+        {"images": [{"file_name": "a.png"}], "categories": []},
+    ],
+)
+def test_a_field_does_not_make_a_record_a_dataset(read, name, count, more):
+    line = json.dumps({"text": "Dull", **more}) + "\n"
+    assert read(line * count, name) == [{"text": "Dull"}] * count
+
+
 def test_ignored_labels_are_not_checked(read):
     assert read('{"text": "a", "label": {}}\n', "a.jsonl", labels=False) == [{"text": "a"}]
 
@@ -94,6 +110,11 @@ def test_conll_with_numbered_tokens_and_bare_tags(read):
     assert found == [{"tokens": ["New York", "won", "it"], "tags": ["LOC", "O", "O"]}]
 
 
+def test_conll_whose_first_tokens_are_numbers(read):
+    found = read("1 CD B-NP O\n2 CD I-NP O\nOslo NNP I-NP B-LOC\n", "a.conll", NER)
+    assert found == [{"tokens": ["1", "2", "Oslo"], "tags": ["O", "O", "B-LOC"]}]
+
+
 def test_conll_line_without_a_tag(read):
     with pytest.raises(InputError, match=r"a.txt:4: the line has 1 column"):
         read(CONLL.replace("ran O", "ran"), "a.txt", NER)
@@ -106,6 +127,8 @@ def test_conll_line_without_a_tag(read):
         ["Well, it is fine.", "No, it is not.", "Yes, it is."],
         ['"Go", he said', "[laughs] fine", "O captain", "Review"],
         ["It cost 1,000", "We paid 2,500", "They want 3,750"],
+        ["We met in Paris, 1999", "We wed in Rome, 2004", "We left Oslo, 2010"],
+        ["Thanks, John", "Goodbye, John", "See you, John", "Fine, review"],
         ["one"],
     ],
 )

@@ -1,8 +1,10 @@
 import csv
 import io
+import re
 import tracemalloc
 import unicodedata
 
+import pandas
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -90,16 +92,106 @@ def test_quotes_that_were_not_doubled(read, cell):
     assert read(f"text,label\n{cell},pos\n") == [{"text": 'He said "hi", twice', "label": "pos"}]
 
 
-cells = st.text('ab ,;"\n\té', min_size=1, max_size=12).map(lambda text: f"x {text} y")
-
-
-@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(
-    st.lists(st.tuples(cells, cells, st.sampled_from("01")), min_size=1), st.sampled_from(",;\t")
+PROPERTY = settings(
+    max_examples=120,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
-def test_whatever_the_csv_module_writes_comes_back(read, rows, separator):
-    content = table(rows, ("sentence1", "sentence2", "label"), delimiter=separator)
+PIECES = [*"ab ,;|\"'\\\n\té1", "\r\n", '""', ", 1", "text", "😊"]
+cells = st.lists(st.sampled_from(PIECES), max_size=8).map("".join)
+dialects = st.fixed_dictionaries(
+    {
+        "delimiter": st.sampled_from(",;\t|"),
+        "lineterminator": st.sampled_from(["\n", "\r\n"]),
+        "quoting": st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    }
+)
+texts = cells.map(lambda text: f"x{text}y".replace("\r", ""))
+
+
+@PROPERTY
+@given(st.lists(st.tuples(texts, texts, st.sampled_from("01")), min_size=1), dialects)
+def test_whatever_the_csv_module_writes_comes_back(read, rows, dialect):
+    content = table(rows, ("sentence1", "sentence2", "label"), **dialect)
     assert [tuple(example.values()) for example in read(content)] == rows
+
+
+@PROPERTY
+@given(
+    st.lists(st.tuples(cells, st.sampled_from("01"), cells), min_size=1), dialects, st.booleans()
+)
+def test_whatever_pandas_writes_comes_back_to_the_last_space(read, own_task, rows, dialect, index):
+    frame = pandas.DataFrame(rows, columns=["left", "middle", "right"])
+    dialect["sep"] = dialect.pop("delimiter")
+    found = read(frame.to_csv(index=index, **dialect), task=own_task)
+    assert [(row["left"], row["middle"], row["right"]) for row in found] == rows
+
+
+def test_a_cell_of_a_megabyte(read):
+    text = 'a "long" line\n' * 80_000 + "end"
+    assert read(table([(text, "pos")])) == [{"text": text, "label": "pos"}]
+
+
+def test_glue_keeps_every_quote(read, caplog):
+    texts = ['"Go" he said', '"opens here', 'closes here"', '"Whole."', 'a 5" disk']
+    content = "sentence\tlabel\n" + "".join(f"{text}\t1\n" for text in texts)
+    assert [example["text"] for example in read(content, "dev.tsv")] == texts
+    assert "dev.tsv:3: the quotes can be read two ways" in caplog.text and "--quotes" in caplog.text
+
+
+@pytest.mark.parametrize("separator", ",\t")
+def test_two_sound_readings_are_said_and_a_flag_settles_them(read, caplog, separator):
+    content = 'text,label\n"opens,pos\ncloses",neg\n'.replace(",", separator)
+    as_csv = [{"text": f"opens{separator}pos\ncloses", "label": "neg"}]
+    assert read(content, quotes=True) == as_csv
+    assert [example["text"] for example in read(content, quotes=False)] == ['"opens', 'closes"']
+    assert not caplog.text
+    assert read(content) == as_csv
+    assert "data.csv:2: the quotes can be read two ways" in caplog.text
+    assert "--no-quotes" in caplog.text
+    with pytest.raises(InputError, match="csv:4: the quotes are not valid CSV"):
+        read(content + f'"a" b{separator}pos\n', quotes=True)
+
+
+@pytest.mark.parametrize("index", [True, False])
+def test_the_numbered_header_of_pandas_is_no_example(read, index):
+    found = read(pandas.DataFrame(ROWS).to_csv(index=index), labels=True)
+    assert [(example["text"], example["label"]) for example in found] == ROWS
+
+
+@pytest.mark.parametrize(
+    ("form", "said"),
+    [
+        ("clean", None),
+        ("utf-16", None),
+        ("windows-1252", "Windows-1252.*--encoding"),
+        ("title", "csv:2: .* skipped the lines above as a title"),
+        ("joined files", "csv:4: skipped a repeat of the header"),
+        ("no header", "text=1, label=2; see --column"),
+        ("no header, but a title", "csv:3: skipped the lines above"),
+    ],
+)
+def test_guesses_are_logged(read, caplog, form, said):
+    read(SAME[form])
+    assert re.search(said, caplog.text) if said else not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("€€€€", "cp1252"), ("café", "cp1252"), ("Это не то", "utf-8"), ("😊", "utf-16")],
+)
+@pytest.mark.parametrize("rows_before", [0, 3000])
+def test_an_accent_reads_right_wherever_it_lies(read, text, encoding, rows_before):
+    content = "text,label\n" + "plain words,1\n" * rows_before + f"{text},1\n"
+    assert read(content.encode(encoding))[-1]["text"] == text
+
+
+@pytest.mark.parametrize("shift", range(4))
+def test_the_encodings_sample_cuts_no_character(read, shift):
+    text = "x" * shift + "映画😊" * 2000
+    for encoding in ("utf-8", "utf-16", "utf-16-be"):
+        assert read(f"text\n{text}\n".encode(encoding)) == [{"text": text}]
 
 
 @pytest.mark.parametrize(
@@ -115,8 +207,11 @@ def test_whatever_the_csv_module_writes_comes_back(read, rows, separator):
         ("short\na b,1\nc d,0\n", r"csv:1: .*--skip-lines"),
         ("text,label\n", r"holds no examples"),
         ("", r"holds no examples"),
+        ("text,label\nあ、い,neg\n".encode("shift_jis"), r"not Unicode.*--encoding"),
+        (("text,label\n" + "é,a\n" * 3000).encode() + b"\xe9,b\n", r"csv:3002: .*--encoding"),
         (b"PK\x03\x04\x14\x00", r"save it as CSV"),
     ],
+    ids=lambda value: repr(value)[:40],
 )
 def test_what_cannot_be_read_is_named(read, content, message):
     with pytest.raises(InputError, match=message):
