@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from fastnn_client._files.columns import find_columns, position
+from fastnn_client._files.columns import find_columns, find_extras, position
 from fastnn_client._files.options import ReadOptions, errors_at
 from fastnn_client._files.records import Example, read_records
 from fastnn_client._values.errors import InputError
@@ -54,10 +54,9 @@ def _used(schema: Any, options: ReadOptions) -> list[str]:
     """The columns that are worth decoding."""
     names, wanted = schema.names, options.wanted
     with errors_at(options.path):
-        places = [*find_columns(names, options).values()]
-        places += [position(names, name, "--keep") for name in options.keep]
-    used = {*wanted.extras, *(names[at] for at in places)}
-    return [name for name in names if wanted.whole_row or name in used]
+        used = [*(find_columns(names, options) | find_extras(names, wanted)).values()]
+        used += [position(names, name, "--keep") for name in options.keep]
+    return [name for at, name in enumerate(names) if wanted.whole_row or at in used]
 
 
 def _rows(schema: Any, batches: Iterable[Any], used: list[str]) -> Iterator[dict[str, Any]]:

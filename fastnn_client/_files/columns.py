@@ -78,6 +78,11 @@ def find_columns(names: Sequence[str], options: "ReadOptions") -> Roles:
     return require_roles(found, names, options)
 
 
+def find_extras(names: Sequence[str], wanted: FileColumns) -> Roles:
+    places = {name_key(name): at for at, name in enumerate(names)}
+    return {field: places[name_key(field)] for field in wanted.extras if name_key(field) in places}
+
+
 def require_roles(found: Roles, names: Sequence[str], options: "ReadOptions") -> Roles:
     if missing := options.wanted.missing(found, options.needs_label):
         roles = " or ".join(map(options.wanted.role_name, missing))

@@ -31,7 +31,7 @@ def _encoding(options: ReadOptions) -> str:
         if not found:
             raise options.error("it is not Unicode or Windows-1252 text; see --encoding")
         # The match that shows lines and cells. `best()` takes some short UTF-8 files for UTF-16.
-        signs = {name: sum(map(t.count, "\r\n\t,")) - t.count("\0") for name, t in found.items()}
+        signs = {key: sum(map(t.count, "\r\n\t,")) - t.count("\0") ** 2 for key, t in found.items()}
         options.encoding = max((name for name in allowed if name in found), key=signs.__getitem__)
         if options.encoding == "cp1252":
             options.note("not Unicode, so read as Windows-1252 (cp1252); --encoding names another")

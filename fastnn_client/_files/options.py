@@ -54,7 +54,7 @@ class ReadOptions:
         self.columns = {alias.get(role, role): str(name) for role, name in self.columns.items()}
         for role in self.columns:
             if role not in wanted.roles and not self.any_columns:
-                raise InputError(
+                raise self.error(
                     f"{self.task} reads no {role!r} column ({column_flag(role)}); "
                     f"its columns are {', '.join(map(wanted.role_name, wanted.roles))}"
                 )

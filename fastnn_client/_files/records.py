@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from fastnn_client._files.columns import find_columns, position
+from fastnn_client._files.columns import find_columns, find_extras, position
 from fastnn_client._files.options import ReadOptions, errors_at
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.folding import fold
@@ -41,7 +41,7 @@ def example_builder(
     """Decide once what is the same for every row, as the function returned runs for each."""
     wanted, read_row, needs_label = options.wanted, options.processor.read_row, options.needs_label
     kept = {name: position(names, name, "--keep") for name in options.keep}
-    places = {field: names.index(field) for field in wanted.extras if field in names} | dict(roles)
+    places = find_extras(names, wanted) | dict(roles)
     if options.labels is False and not options.any_columns:
         places.pop("label", None)
     strip = not (reader.typed or wanted.keep_spaces)

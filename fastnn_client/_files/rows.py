@@ -43,9 +43,9 @@ class RowReader:
         several = len(texts) > 1
         fits = not width or (len(cells) >= width and not any(cells[width:]))
         as_csv = fits and (tidy or several)
-        if options.quotes and not cells:
+        if options.quotes and width and not cells:
             raise options.error("the quotes are not valid CSV; --no-quotes keeps them", number)
-        if options.quotes or (as_csv and not several and not (tabs and self._strays)):
+        if (options.quotes and cells) or (as_csv and not several and not (tabs and self._strays)):
             return self._take(cells, texts)
         if as_text := all(len(self._split(line)) == width for line in texts if line.strip()):
             raw = self._strays > (self._escaped if tabs else 0) or (several and not tidy)

@@ -19,6 +19,7 @@ class Head:
     """A table's first rows, stripped, without empty rows and empty last cells."""
 
     def __init__(self, rows: list[Row], options: ReadOptions) -> None:
+        sizes = {len(cells) for _, cells in rows if cells != [""]}
         self.rows = rows = [(number, own) for number, cells in rows if (own := _trimmed(cells))]
         known = set() if options.header is False else known_names(options.wanted, options.columns)
         counts = [
@@ -30,11 +31,14 @@ class Head:
         width = max(common, key=lambda width: (common[width], width), default=0)
         best = max(range(len(counts)), key=lambda at: (counts[at], widths[at] == width), default=0)
         self.known = max(counts, default=0)  # how many of the header's names are usual ones
-        as_wide = options.wanted.whole_row and best > 0 and widths[0] == widths[best]
-        if self.known == 1 and (as_wide or not all(map(is_name, filter(None, rows[best][1])))):
+        if self.known == 1 and not _are_names(rows[best][1]):
             self.known = 0  # a row of data in which one cell is, say, "review"
         self.header = best if self.known else None  # its place in `rows`
-        self.width = widths[best] if self.known else width
+        # For a task that states no columns, rows of one width are all the sign there is.
+        self.even = options.any_columns and sizes == set(widths[:1]) and max(sizes, default=0) > 1
+        if self.even and known and self.known < 2:
+            self.header, self.known = 0, int(_are_names(rows[0][1]))
+        self.width = width if self.header is None else widths[self.header]
         self.regular = widths[self.header :].count(self.width) / max(len(widths[self.header :]), 1)
         self.first_whole = next((at for at, own in enumerate(widths) if own >= self.width), 0)
 
@@ -48,6 +52,10 @@ class Layout(NamedTuple):
     has_header: bool
     first_line: int  # of the data
     roles: Roles
+
+
+def _are_names(cells: list[str]) -> bool:
+    return all(is_name(cell) for cell in cells if cell)
 
 
 def _trimmed(cells: list[str]) -> list[str]:
@@ -72,16 +80,16 @@ def best_split(options: ReadOptions) -> tuple[RowReader, Head]:
         return split(separator)
     wide = [found for found in map(split, _SEPARATORS) if found[1].width > 1]
     single = split(_NO_SEPARATOR)
+    if even := [found for found in wide if found[1].even]:
+        return max(even, key=lambda found: found[1].width)
     named = max(wide, key=lambda found: (found[1].known, found[1].regular), default=None)
     if named and named[1].known >= max(single[1].known, 1):
         return named
     regular = [found for found in wide if found[1].regular >= 0.9 or found[0].separator == "\t"]
     if single[1].known and (single[1].header == 0 or not regular):
         return single
-    if regular:
-        return min(regular, key=lambda found: found[1].first_whole > 0)
     wide = [found for found in wide if not (options.any_columns and found[1].first_whole)]
-    return max(wide, key=lambda found: found[1].regular, default=single)
+    return regular[0] if regular else max(wide, key=lambda found: found[1].regular, default=single)
 
 
 def find_layout(head: Head, options: ReadOptions) -> Layout:
@@ -94,13 +102,12 @@ def find_layout(head: Head, options: ReadOptions) -> Layout:
     if header is None:
         return _headerless_layout(head, options)
     number, names = head.rows[header]
-    expected = options.wanted.whole_row and all(is_name(name) for name in names if name)
     if header:
         _check_title(head, header, options)
     doubt = "" if head.known else ", taken for the header (else pass --no-header-row)"
     with errors_at(f"{options.path}:{number}{doubt}"):
         roles = find_columns(names, options)
-    if not (head.known or options.header or expected):
+    if not (head.known or options.header):
         options.note("took this row for the header; --no-header-row reads it as data", number)
     below = head.rows[header + 1][0] if header + 1 < len(head.rows) else number + 1
     return Layout(names, True, below, roles)
@@ -112,11 +119,11 @@ def _unknown_header(head: Head, options: ReadOptions) -> int | None:
         return None
     place = head.first_whole
     number, cells = head.rows[place]
-    named = any(not name.isdecimal() for name in options.columns.values())
+    named = any(not name.isdecimal() for name in (*options.columns.values(), *options.keep))
     if options.header or named or options.any_columns:
         return place
     pairs = [pair for pair in zip(head.columns(place + 1), cells, strict=False) if pair[1]]
-    if not pairs or not all(is_name(cell) for _, cell in pairs):
+    if not pairs or not _are_names(cells[: head.width]):
         return None
     if any(column.numeric for column, _ in pairs):
         return place

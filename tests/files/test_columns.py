@@ -63,6 +63,11 @@ def test_any_role_is_named_by_one_flag(tmp_path):
         DataFlags(path, column=["prompt=said"]).read(task, labels=True)
 
 
+def test_further_fields_are_found_in_any_case(read):
+    (example,) = read('input_ids,Attention Mask\n"[5, 0]","[1, 0]"\n')
+    assert list(example["attention_mask"]) == [1, 0]
+
+
 def test_a_cell_may_hold_a_files_bytes():
     frame = pandas.DataFrame({"image": [{"bytes": b"pixels", "path": "gone.png"}]})
     assert next(iter(read_examples(frame, "image-classification")))["image"] == b"pixels"

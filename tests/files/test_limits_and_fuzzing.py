@@ -1,3 +1,4 @@
+import gzip
 import io
 import json
 import random
@@ -53,6 +54,8 @@ DOCUMENTS = [
     ("question-answering", {"question": "Q", "context": "C", "answers": {"text": ["C"]}}),
     ("token-classification", {"id": 1, "tokens": ["a", "b"], "tags": ["O", 1]}),
     ("text-classification", [{"text": "a", "text_pair": "b", "label": ["x", 2]}]),
+    ("text-classification", {"columns": ["text", "label"], "data": [["a", 1], ["b", 0]]}),
+    ("text-classification", {"text": {"0": "a"}, "label": {"0": 1}}),
     ("embedding", {"sentence1": "a", "sentence2": "b", "score": 1.5}),
     (
         "object-detection",
@@ -74,6 +77,7 @@ FILES = [
     ("token-classification", "conll", b"# a\nword tag\n1 A B-X\n2 b O\n\n1 c O\n"),
     ("image-classification", "csv", b"a.png,cat\na.png,dog\n"),
     ("text-classification", "parquet", parquet_bytes()),
+    ("text-classification", "csv.gz", gzip.compress(b"text,label\na,1\n", mtime=0)),
     *((task, "json", json.dumps(document).encode()) for task, document in DOCUMENTS),
 ]
 PIECES = [
@@ -107,8 +111,8 @@ OPTIONS = [
     {"separator": " "},
     {"skip_lines": 2},
 ]
-OPTIONS += [{"columns": {"label": 2}}, {"encoding": "utf-16"}]
-OPTIONS += [{"format": name} for name in ("json", "csv", "conll", "text", "parquet")]
+OPTIONS += [{"columns": {"label": 2}}, {"encoding": "utf-16"}, {"quotes": True}, {"keep": ["1"]}]
+OPTIONS += [{"format": name} for name in ("json", "csv", "conll", "text", "parquet", "xlsx")]
 
 
 def mutate_bytes(data, rng):
@@ -128,8 +132,8 @@ def mutate_value(value, rng):
     return changed
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_only_our_own_errors_come_out(tmp_path, seed):
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in (1, 2))])
+def test_only_our_own_errors_come_out(tmp_path, own_task, seed):
     rng, outcomes = random.Random(seed), []
     (tmp_path / "a.png").touch()
     for _ in range(1000):
@@ -141,7 +145,7 @@ def test_only_our_own_errors_come_out(tmp_path, seed):
             suffix, data, options = "json", json.dumps(mutate_value(document, rng)).encode(), {}
         path = tmp_path / f"data.{rng.choice([suffix, suffix, 'txt'])}"
         path.write_bytes(data)
-        task = task if rng.random() < 0.9 else rng.choice(list(TASKS))
+        task = task if rng.random() < 0.8 else rng.choice([*TASKS, own_task, own_task])
         try:
             list(read_examples(path, task, labels=rng.choice([True, False, None]), **options))
             outcomes.append("read")

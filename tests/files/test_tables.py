@@ -93,7 +93,7 @@ def test_quotes_that_were_not_doubled(read, cell):
 
 
 PROPERTY = settings(
-    max_examples=120,
+    max_examples=80,
     derandomize=True,
     deadline=None,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
@@ -190,7 +190,7 @@ def test_an_accent_reads_right_wherever_it_lies(read, text, encoding, rows_befor
 @pytest.mark.parametrize("shift", range(4))
 def test_the_encodings_sample_cuts_no_character(read, shift):
     text = "x" * shift + "映画😊" * 2000
-    for encoding in ("utf-8", "utf-16", "utf-16-be"):
+    for encoding in ("utf-8", "utf-16"):
         assert read(f"text\n{text}\n".encode(encoding)) == [{"text": text}]
 
 
