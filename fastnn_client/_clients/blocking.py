@@ -201,7 +201,9 @@ class FastNNClient(BaseClient):
         on_device = self._settings.device is not None
         try:
             while (result := run_blocking(results.next())) is not None:
-                yield hand_over(result) if on_device and isinstance(result, Outputs) else result
+                if on_device and isinstance(result, Outputs):
+                    hand_over(result)
+                yield result
         finally:
             results.close()
 

@@ -73,8 +73,9 @@ class Session:
         if self.settings.model_version:
             return self.settings.model_version
         binder = self.binder
-        versions = binder and await self._retrying(self.replicas.versions, deadline)
-        if binder is None or versions != binder.spec.versions:
+        if binder is None or binder.spec.versions != await self._retrying(
+            self.replicas.versions, deadline
+        ):
             binder = await self.describe(deadline)
         return "".join(binder.spec.versions[-1:])
 
@@ -114,4 +115,6 @@ class Session:
 
 def _open(settings: Settings, io: IOMode, endpoint: Endpoint) -> Transport:
     transport = open_transport(endpoint, settings.headers, io)
-    return SharedMemoryTransport(transport, str(endpoint)) if settings.shared_memory else transport
+    if settings.shared_memory:
+        return SharedMemoryTransport(transport, str(endpoint), io)
+    return transport

@@ -47,7 +47,8 @@ def _expecting(context: ssl.SSLContext, server_name: str | None) -> ssl.SSLConte
     wrap_bio = context.wrap_bio
 
     def wrap_for_name(*arguments: Any, **options: Any) -> ssl.SSLObject:
-        return wrap_bio(*arguments, **options | {"server_hostname": server_name})
+        options["server_hostname"] = server_name
+        return wrap_bio(*arguments, **options)
 
     if server_name:
         context.wrap_bio = wrap_for_name  # type: ignore[method-assign]

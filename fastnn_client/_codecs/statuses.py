@@ -111,6 +111,8 @@ def printable(message: str) -> str:
 
 
 def _refined(kind: type[FastNNError], message: str) -> FastNNError:
+    if message.startswith("Unexpected <class 'mlserver.errors.ModelNotFound'>"):
+        return ModelNotFound(message.partition(": ")[2])
     if kind is Unavailable and "is restricted" in message:
         return AccessDenied(message)
     if kind in (InvalidRequest, Unavailable) and _UNKNOWN_MODEL.match(message):

@@ -46,6 +46,7 @@ class Binder:
             spec.outputs
         ):
             raise InputError("output_names must leave every output with one name of its own")
+        self._model_output_names = output_names
         self._output_types = {output.name: output.datatype for output in spec.outputs}
         self._warned = False
         self._fitted: dict[Any, tuple[list[Shape], int | None, bool]] = {}
@@ -88,8 +89,7 @@ class Binder:
         """The model's names for the outputs asked for; none stands for all."""
         if not wanted:
             return ()
-        theirs = {mine: name for name, mine in self.output_names.items()}
-        names = [theirs.get(name, name) for name in wanted]
+        names = [self._model_output_names.get(name, name) for name in wanted]
         self._check_known(names, self.spec.outputs, "output")
         return tuple(dict.fromkeys(names))
 

@@ -10,7 +10,7 @@ def check_device(device: torch.device | str | int) -> torch.device:
     """The device, with its index. CUDA is not started, as a forked worker could then not use it."""
     try:
         wanted = torch.device(device)
-        if wanted.type != "cuda" or torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        if wanted.type != "cuda" or torch.cuda.is_initialized():
             return torch.empty(0, device=wanted).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise InputError(f"device {device!r} cannot be used here: {error}") from None

@@ -58,9 +58,9 @@ class Replicas:
             except _REPLICA_FAULTS as error:
                 errors.append(error)
         if not found:
-            error = _worth_waiting_for(errors)
-            error.args = ("no replica answers: " + "; ".join(map(str, errors)),)
-            raise error
+            chosen = _worth_waiting_for(errors)
+            chosen.args = ("no replica answers: " + "; ".join(map(str, errors)),)
+            raise chosen
         for replica, description in found:
             _check_same(found[0][1].spec, description.spec, replica)
             self._mark_healthy(replica)
@@ -107,16 +107,10 @@ class Replicas:
             return replica
         candidates = [member for member in self.members if member not in avoid]
         ready = self.ready(avoid) or [await self._find(candidates, spec, version, deadline)]
-        now, count, turn = monotonic(), len(self.members), next(self._turn)
+        now, turn = monotonic(), next(self._turn) % len(ready)
         with self._lock:
-            replica = min(
-                ready,
-                key=lambda r: (
-                    r.backoff_ends > now,
-                    r.in_flight,
-                    (self.members.index(r) - turn) % count,
-                ),
-            )
+            in_turn = ready[turn:] + ready[:turn]
+            replica = min(in_turn, key=lambda r: (r.backoff_ends > now, r.in_flight))
             replica.in_flight += 1
             due = [r for r in candidates if not r.healthy and r.backoff_ends <= now]
             for failed in due:

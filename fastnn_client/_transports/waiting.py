@@ -63,10 +63,12 @@ class BlockingIO:
 
     def call_later(self, seconds: float, callback: Callable[[], None]) -> None:
         def wait_and_call() -> None:
-            time.sleep(seconds)
-            callback()
+            run_blocking(self.sleep(seconds, exiting))
+            if not exiting.cancelled:
+                callback()
 
-        start_thread(wait_and_call, stop=lambda: None)
+        exiting = Cancellation()
+        start_thread(wait_and_call, stop=exiting.cancel)
 
     def spawn(self, job: Job[None], parent: Cancellation) -> None:
         def run() -> None:

@@ -12,10 +12,8 @@ from fastnn_client._transports.replicas import Replicas
 from fastnn_client._transports.waiting import IOMode
 from fastnn_client._values.errors import ConnectError
 
-_TICK_SECONDS = 0.1
-# Both are at most a fifth of the request's timeout.
-_SECONDS_BEFORE_PING = 1.0
-_SECONDS_FOR_PING = 2.0
+_SECONDS_BEFORE_PING = 1.0  # or a fifth of the request's timeout, if that is less
+_SECONDS_FOR_PING = 2.0  # likewise
 
 
 class Attempt:
@@ -26,7 +24,7 @@ class Attempt:
         on_overdue: It does, but half the timeout has passed, and another replica is ready.
     """
 
-    __slots__ = ("began", "deadline", "on_frozen", "on_overdue", "replica")
+    __slots__ = ("began", "deadline", "on_frozen", "on_overdue", "patience", "replica")
 
     def __init__(
         self,
@@ -36,26 +34,26 @@ class Attempt:
         on_overdue: Callable[[], None] | None = None,
     ) -> None:
         self.replica, self.deadline, self.began = replica, deadline, monotonic()
+        self.patience = min(_SECONDS_BEFORE_PING, deadline.seconds / 5)
         self.on_frozen, self.on_overdue = on_frozen, on_overdue
 
 
 class Watchdog:
-    """Looks over the attempts ten times a second, for as long as there are any."""
+    """Looks over the attempts on one timer, for as long as there are any."""
 
     def __init__(self, replicas: Replicas, io: IOMode, closing: Cancellation) -> None:
         self._replicas, self._io, self._closing = replicas, io, closing
         self._attempts: set[Attempt] = set()
         self._pinging: set[Replica] = set()
         self._quickest_answer = math.inf
-        self._ticking = False
+        self._next_tick = math.inf
         self._lock = threading.RLock()
 
     def watch(self, attempt: Attempt) -> None:
         with self._lock:
             self._attempts.add(attempt)
-            if not self._ticking:
-                self._io.call_later(_TICK_SECONDS, self._tick)
-                self._ticking = True
+            if attempt.began + attempt.patience < self._next_tick:
+                self._tick_after(attempt.patience / 2)
 
     def unwatch(self, attempt: Attempt, *, answered: bool) -> None:
         """After this, the attempt's callbacks are not running and will not be called."""
@@ -65,22 +63,30 @@ class Watchdog:
             attempt.replica.answered_at = now = monotonic()
             self._quickest_answer = min(self._quickest_answer, now - attempt.began)
 
-    def _tick(self) -> None:
+    def _tick_after(self, seconds: float) -> None:
+        due = monotonic() + seconds
+        self._io.call_later(seconds, partial(self._tick, due))
+        self._next_tick = due
+
+    def _tick(self, due: float) -> None:
         with self._lock:
-            now = monotonic()
+            if due != self._next_tick:
+                return  # an earlier timer has taken its place
+            now, self._next_tick = monotonic(), math.inf
             for attempt in list(self._attempts):
-                replica, share = attempt.replica, attempt.deadline.seconds / 5
+                replica = attempt.replica
                 silence = now - max(attempt.began, replica.answered_at)
-                if silence > min(_SECONDS_BEFORE_PING, share) and replica not in self._pinging:
+                if silence > attempt.patience and replica not in self._pinging:
                     self._pinging.add(replica)
-                    ping = partial(self._ping, replica, min(_SECONDS_FOR_PING, share))
+                    ping = partial(
+                        self._ping, replica, min(_SECONDS_FOR_PING, attempt.deadline.seconds / 5)
+                    )
                     self._io.spawn(ping, self._closing)
                 if attempt.on_overdue is not None and self._is_overdue(attempt, now):
                     self._attempts.discard(attempt)
                     attempt.on_overdue()
-            self._ticking = bool(self._attempts) and not self._closing.cancelled
-            if self._ticking:
-                self._io.call_later(_TICK_SECONDS, self._tick)
+            if self._attempts and not self._closing.cancelled:
+                self._tick_after(min(attempt.patience for attempt in self._attempts) / 2)
 
     def _is_overdue(self, attempt: Attempt, now: float) -> bool:
         """A model that always takes more than half the timeout is never overdue."""

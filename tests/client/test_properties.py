@@ -158,6 +158,16 @@ entries = st.fixed_dictionaries(
 )
 
 
+def decode_tensors(body, raw):
+    found = []
+    for layout, size, data in http.decode_header(body).entries:
+        found.append(
+            tensor_from_json(layout, data) if size is None else tensors.decode_tensor(layout, raw)
+        )
+        assert found[-1].array.shape == layout.shape
+    return found
+
+
 @settings(max_examples=200)
 @given(
     documents
@@ -173,19 +183,21 @@ def test_fuzzed_json_raises_only_our_errors(document, raw):
         if isinstance(document, dict):
             descriptions.read_spec("m", document, document)
     with contextlib.suppress(FastNNError):
-        for layout, size, data in http.decode_header(body).entries:
-            tensor = (
-                tensor_from_json(layout, data)
-                if size is None
-                else tensors.decode_tensor(layout, raw)
-            )
-            assert tensor.array.shape == layout.shape
+        decode_tensors(body, raw)
+
+
+def test_the_fuzzed_decoders_accept_a_sound_document():
+    output = {"name": "y", "datatype": "INT8", "shape": [2], "data": [1, 2]}
+    document = {"outputs": [output], "inputs": []}
+    assert decode_tensors(json.dumps(document).encode(), b"")[0].array.tolist() == [1, 2]
+    assert descriptions.read_spec("m", document, document).outputs[0].shape == (2,)
 
 
 @settings(max_examples=400)
 @given(
     st.lists(st.tuples(st.integers(0, 200), st.integers(0, 255)), max_size=4), st.integers(0, 200)
 )
+@example(changes=[], length=200)
 def test_fuzzed_protobuf_raises_only_our_errors(changes, length):
     outputs = (
         Tensor("y", "INT16", np.ones((2, 2), "i2")),
@@ -200,6 +212,9 @@ def test_fuzzed_protobuf_raises_only_our_errors(changes, length):
     with contextlib.suppress(FastNNError):
         reply = grpc.decode_stream_reply(bytes(message[:length]))
         assert all(isinstance(tensor.array, np.ndarray) for tensor in reply.outputs)
+    if not changes and length >= len(message):  # refusing everything must not pass
+        whole = grpc.decode_stream_reply(bytes(message))
+        assert [t.array.tolist() for t in whole.outputs] == [[[1, 1], [1, 1]], [b"ab", b""]]
 
 
 def test_replies_of_one_length_are_not_mistaken_for_each_other():
