@@ -22,7 +22,7 @@ def command(
     format: Annotated[_Format, typer.Option(help="The file to write.")] = _Format.onnx,
     version: Annotated[int | None, typer.Option(min=1, help="Default: the next one.")] = None,
     max_batch_size: Annotated[
-        int | None, typer.Option(min=0, help="Default: 32, or 4 for object detection.")
+        int | None, typer.Option(min=0, help="Default: by the task, mostly 32.")
     ] = None,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the checkpoint's own Python code.")

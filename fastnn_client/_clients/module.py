@@ -11,6 +11,7 @@ import torch
 
 from fastnn_client._values.errors import FastNNError, InputError
 from fastnn_client._values.version_record import served_record
+from fastnn_client.processors._shared.losses import CAUSAL_CLASSES
 from fastnn_client.processors._table import TASKS, processor_class
 
 if TYPE_CHECKING:
@@ -19,13 +20,13 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_IGNORED_LABEL = -100
 _SPAN_LABELS = ("start_positions", "end_positions")
 # What a transformers model assumes where it is not given these.
 _DEFAULTS = {"attention_mask": torch.ones_like, "token_type_ids": torch.zeros_like}
 
 
 class ServedModule(torch.nn.Module):
-    accepts_loss_kwargs = False  # tells a Trainer that the loss is a mean over the batch
     input_modalities: tuple[str, ...] = ()
 
     def __init__(self, client: "FastNNClient", device: torch.device | None) -> None:
@@ -52,6 +53,16 @@ class ServedModule(torch.nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         return self.placeholder.dtype
+
+    @property
+    def accepts_loss_kwargs(self) -> bool:
+        """Whether a Trainer gives the number to divide the loss by, as it does a causal model."""
+        return type(self).__name__.endswith(CAUSAL_CLASSES)
+
+    @property
+    def loss_type(self) -> str | None:
+        """By this a Trainer knows that the first label of a row does not count."""
+        return "ForCausalLM" if type(self).__name__.endswith("ForCausalLM") else None
 
     def can_generate(self) -> bool:
         return False
@@ -101,12 +112,17 @@ class ServedModule(torch.nn.Module):
         task = served_record(self.client).task
         recipe = processor_class(task).export_recipe if task in TASKS else ExportRecipe()
         try:
-            return recipe.loss(_on_cpu(outputs), _on_cpu(batch), self.config)
+            batch = _on_cpu(batch)
+            loss = recipe.loss(_on_cpu(outputs), batch, self.config)
+            if loss is not None and self.accepts_loss_kwargs and "num_items_in_batch" in batch:
+                counted = batch["labels"][..., 1:].ne(_IGNORED_LABEL).sum()
+                loss = loss * counted / batch["num_items_in_batch"]
         except Exception as error:  # the labels may be another model's, as in distillation
             if not self._has_warned:
                 self._has_warned = True
                 logger.warning("model %r gives no loss: %s", self.client.model_name, error)
             return None
+        return loss
 
     def _own_class(self) -> type["ServedModule"]:
         """transformers finds a model's inputs and labels by its class's name and `forward`."""

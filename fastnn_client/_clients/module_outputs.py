@@ -21,6 +21,11 @@ class ModuleOutputs(ModelOutput):
         # The base class sets an attribute too, so an output named `values` would hide the method.
         OrderedDict.__setitem__(self, name, value)
 
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str) and key not in self and "served" in vars(self):
+            return self.served[key]  # its error lists the outputs
+        return super().__getitem__(key)
+
     def __getattr__(self, name: str) -> Any:
         if name in self or name == "loss":
             return self.get(name)

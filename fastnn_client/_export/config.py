@@ -1,5 +1,6 @@
 """A model's config.pbtxt."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -44,5 +45,5 @@ def check_format(folder: Path) -> None:
 
 def version_numbers(folder: Path) -> list[int]:
     """The versions in a model's folder, oldest first."""
-    entries = folder.glob("[0-9]*")
-    return sorted(int(entry.name) for entry in entries if entry.name.isdecimal() and entry.is_dir())
+    names = (entry.name for entry in folder.glob("[0-9]*") if entry.is_dir())
+    return sorted(int(name) for name in names if re.fullmatch(r"0|[1-9][0-9]*", name))

@@ -1,23 +1,21 @@
 """A checkpoint or a module in, a model folder that Triton serves out."""
 
-import copy
-import json
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
+from fastnn_client._export import in_memory
 from fastnn_client._export.cache_folder import announce
 from fastnn_client._export.config import read_config
 from fastnn_client._export.conversion import convert
 from fastnn_client._export.formats import FORMATS, quietly
-from fastnn_client._export.origin import Origin, find_origin, tasks_of
+from fastnn_client._export.origin import Origin, find_origin
 from fastnn_client._export.pretrained import load_weights, without_load_report
 from fastnn_client._export.publishing import describe, next_version, publish
 from fastnn_client._export.records import keep_checkpoint, save_record
@@ -28,7 +26,7 @@ from fastnn_client._values.extras import require_extra
 from fastnn_client._values.version_record import CHECKPOINT_FOLDER, FORMAT_VERSION, VersionRecord
 from fastnn_client.processors._shared.checkpoints import fetch_without_weights
 from fastnn_client.processors._shared.dummy_inputs import dummy_main_input
-from fastnn_client.processors._shared.export_recipe import CheckpointFacts, ExportRecipe
+from fastnn_client.processors._shared.export_recipe import ExportRecipe
 from fastnn_client.processors._table import check_task, processor_class
 
 
@@ -80,20 +78,21 @@ def export_model(
         require_extra("serve", "exporting to ONNX", "onnx", "onnxruntime", "onnxscript")
     if max_batch_size is not None and max_batch_size < 0:
         raise InputError(f"max_batch_size is 0 or more, not {max_batch_size}")
+    # A model in memory that has other labels by now takes only its tokenizer from its origin.
     origin: Origin | None
+    same: Origin | None
     if isinstance(model, torch.nn.Module):
-        model = _unwrapped(model)
-        if example is None and not _is_transformers(model):
+        model = in_memory.unwrapped(model)
+        if example is None and not in_memory.is_transformers(model):
             raise InputError("exporting a module needs a batch that it takes: pass example=")
-        origin = _origin_of(model)
-        task = check_task(task) if task else _task_of(model, origin, example)
+        origin = in_memory.origin_of(model)
+        same = origin if origin and in_memory.has_labels_of(model, origin) else None
+        task = check_task(task) if task else in_memory.task_of(model, origin, example)
     elif isinstance(model, str | os.PathLike):
-        origin = find_origin(model)
+        origin = same = find_origin(model)
         task = origin.export_task(task)
     else:
         raise InputError(f"a {type(model).__name__} is neither a torch module nor a checkpoint")
-    # Its tokenizer serves a model in memory that was given other labels, but its name does not.
-    same = origin if origin and _has_labels_of(model, origin) else None
     if name is None:
         name = same.model_name if same else type(model).__name__.strip("_").lower()
     if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
@@ -106,8 +105,8 @@ def export_model(
     record = VersionRecord(
         format=FORMAT_VERSION,
         task=task and (processor_class(task).task or task),
-        checkpoint=same and same.checkpoint,
-        revision=same and same.commit,
+        checkpoint=same.checkpoint if same else None,
+        revision=same.commit if same else None,
     )
 
     announce(f"Exporting {record.checkpoint or name} as {FORMATS[format].file} and checking it")
@@ -115,11 +114,11 @@ def export_model(
     if not isinstance(model, torch.nn.Module):
         assert origin is not None and task is not None
         model = _load(origin, task, format, trust_remote_code)
-    elif _is_transformers(model):
-        config = _config_of(model)
-    with _for_inference(model) as module, tempfile.TemporaryDirectory() as temporary:
+    elif in_memory.is_transformers(model):
+        config = in_memory.config_of(model)
+    with in_memory.for_inference(model) as module, tempfile.TemporaryDirectory() as temporary:
         (files := Path(temporary, "version")).mkdir()
-        if _is_transformers(module):
+        if in_memory.is_transformers(module):
             record = replace(record, architecture=type(module).__name__)
             record = _keep_checkpoint(files, record, origin, config, trust_remote_code)
             checkpoint = str(files / CHECKPOINT_FOLDER) if origin else None
@@ -178,66 +177,3 @@ def _keep_checkpoint(
             "not belong together: export it again"
         )
     return record
-
-
-def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
-    if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
-        return _unwrapped(model.module)
-    compiled = getattr(model, "_orig_mod", None)  # what torch.compile wraps
-    return model if compiled is None else _unwrapped(compiled)
-
-
-def _is_transformers(model: torch.nn.Module) -> bool:
-    return any(base.__name__ == "PreTrainedModel" for base in type(model).__mro__)
-
-
-def _config_of(model: Any) -> dict[str, Any]:
-    return {**json.loads(model.config.to_json_string()), "architectures": [type(model).__name__]}
-
-
-def _task_of(model: Any, origin: Origin | None, example: object) -> str | None:
-    if not _is_transformers(model):
-        return None
-    has_file = origin.has_file if origin else lambda _: False
-    facts = CheckpointFacts(type(model).__name__, model.config.to_dict(), has_file)
-    for task in tasks_of(facts):
-        recipe = processor_class(task).export_recipe
-        if recipe.bundled_model(facts):
-            continue
-        if example is None:
-            return task
-        # Whoever gives an example expects the model's own outputs, and not others in their place.
-        with _for_inference(model) as module:
-            if set(recipe.outputs) & set(Flattened(module, example).available):
-                return task
-    return None
-
-
-def _origin_of(model: Any) -> Origin | None:
-    """The checkpoint that a model was loaded from, unless it has other tokens by now."""
-    if _is_transformers(model) and model.name_or_path:
-        with suppress(InputError):
-            origin = find_origin(model.name_or_path, getattr(model.config, "_commit_hash", None))
-            size = getattr(model.config, "vocab_size", None)
-            if origin.config.get("vocab_size", size) == size:
-                return origin
-    return None
-
-
-def _has_labels_of(model: Any, origin: Origin) -> bool:
-    if not isinstance(model, torch.nn.Module):
-        return True
-    saved = origin.config.get("id2label", {"0": "LABEL_0", "1": "LABEL_1"})
-    return bool(saved == _config_of(model).get("id2label", {"0": "LABEL_0", "1": "LABEL_1"}))
-
-
-@contextmanager
-def _for_inference(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    if any(tensor.device.type != "cpu" for tensor in (*model.parameters(), *model.buffers())):
-        model = copy.deepcopy(model).cpu()
-    modes = {part: part.training for part in model.modules()}
-    try:
-        yield model.eval()
-    finally:
-        for part, training in modes.items():
-            part.training = training

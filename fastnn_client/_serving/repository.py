@@ -7,7 +7,7 @@ import re
 import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fastnn_client._export.cache import cached_export
@@ -23,6 +23,7 @@ from fastnn_client._export.origin import find_origin
 from fastnn_client._export.records import set_records, version_records
 from fastnn_client._values.config_keys import CHECKPOINT_PARAMETER, FORMAT_PARAMETER, TASK_PARAMETER
 from fastnn_client._values.errors import InputError
+from fastnn_client._values.version_record import VersionRecord, read_record
 
 BUNDLED = (Path(__file__).parents[1] / "model_repository").resolve()
 _BUNDLED_DEFAULTS = ("simple", "distilbert-squad")  # the others take a gigabyte of memory each
@@ -135,9 +136,17 @@ def _config_to_show(model: Model, allow_image_urls: bool) -> ModelConfig | None:
     config = read_config(model.folder)
     if allow_image_urls and _IMAGE_URLS_PARAMETER in config.parameters:
         config.parameters[_IMAGE_URLS_PARAMETER].string_value = "true"
-    if FORMAT_PARAMETER in config.parameters:  # it may have been moved since it was exported
-        set_records(config, version_records(model.folder, config))
+    if FORMAT_PARAMETER in config.parameters:
+        records, parameters = version_records(model.folder, config), parameters_of(config)
+        if not all(_leads_to(read_record(parameters, n), own) for n, own in records.items()):
+            set_records(config, records)
     return None if config == read_config(model.folder) else config
+
+
+def _leads_to(shown: VersionRecord, own: VersionRecord) -> bool:
+    """False once a version's folder has been moved or renumbered."""
+    is_same = replace(shown, folder=own.folder) == own
+    return is_same and (shown.folder == own.folder or shown.find_files() is not None)
 
 
 def _link_with_export(model: Model, shown: Path, held: ExitStack) -> None:

@@ -1,5 +1,6 @@
 """What `--model` means without `--url`, and a private server for such models."""
 
+import difflib
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -83,9 +84,11 @@ def find_model(
     try:
         origin = find_origin(name)
     except UnknownCheckpoint as error:
+        close = difflib.get_close_matches(name, bundled, n=1)
+        hint = f" Did you mean '{close[0]}'?" if close else ""
         raise InputError(
-            f"{error}. The bundled models are {', '.join(bundled)}; a model on a running server "
-            "needs --url"
+            f"{error}.{hint} The bundled models are {', '.join(bundled)}; a model on a running "
+            "server needs --url"
         ) from None
     task = task or _choose_task(origin, prefer_bundled)
     return LocalModel(origin.model_name, task, origin.checkpoint, origin)

@@ -6,7 +6,8 @@ All versions share one config, so each has a parameter of its own there, which h
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any, Protocol
 
 from fastnn_client._values.config_keys import (
@@ -57,6 +58,18 @@ class VersionRecord:
         config: Mapping[str, Any] = self.settings.get("config.json", {})
         return config
 
+    def find_files(self) -> Path | None:
+        """Its checkpoint's files, unless their folder is gone or holds another export by now."""
+        if not self.folder:
+            return None
+        try:
+            found = self.from_json(Path(self.folder, RECORD_FILE).read_bytes(), RECORD_FILE)
+            files = Path(self.folder, CHECKPOINT_FOLDER)
+            is_whole = all((files / name).is_file() for name in self.settings)
+        except (OSError, ValueError, InputError):
+            return None
+        return files if is_whole and found == replace(self, folder=None) else None
+
     def to_json(self) -> str:
         values = {name: value for name, value in vars(self).items() if value}
         return json.dumps(values, separators=(",", ":"))
@@ -65,7 +78,8 @@ class VersionRecord:
     def from_json(cls, text: str | bytes, where: str) -> "VersionRecord":
         try:
             given = json.loads(text)
-            values = {one.name: given[one.name] for one in fields(cls) if one.name in given.keys()}  # noqa: SIM118 - a list must fail
+            known = {one.name for one in fields(cls)}
+            values = {name: value for name, value in given.items() if name in known}
             kinds = {"format": int, "settings": dict}
             for name, value in values.items():
                 if not isinstance(value, kinds.get(name, str)):

@@ -56,6 +56,11 @@ def takes(model: Any, name: str) -> bool:
 
 
 def dummy_tokens(model: Any, checkpoint: str | None) -> DummyInputs:
+    if not takes(model, "input_ids") and model.main_input_name != "input_ids":
+        raise InputError(
+            f"a {type(model).__name__} takes {model.main_input_name}, so it is not supported for "
+            "a task on text. Load it in Python, and give the model to export_model"
+        )
     generator = torch.Generator().manual_seed(0)
     config = model.config.get_text_config()
     ids = torch.randint(

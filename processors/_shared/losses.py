@@ -9,6 +9,8 @@ from torch.nn.functional import cross_entropy, ctc_loss
 
 from fastnn_client._values.errors import InputError
 
+CAUSAL_CLASSES = ("ForCausalLM", "LMHeadModel")
+
 
 def transformers_loss(
     outputs: Mapping[str, Any], inputs: Mapping[str, Any], config: Any
@@ -33,7 +35,7 @@ def transformers_loss(
             num_labels=logits.shape[1], problem_type=getattr(config, "problem_type", None)
         )
         loss = losses["ForSequenceClassification"](torch.as_tensor(labels), logits, kind)
-    elif name.endswith(("ForCausalLM", "LMHeadModel")):
+    elif name.endswith(CAUSAL_CLASSES):
         loss = losses["ForCausalLM"](logits, labels, logits.shape[-1])
     elif name.endswith(("ForTokenClassification", "ForMaskedLM")) or "decoder_input_ids" in inputs:
         loss = cross_entropy(logits.flatten(0, 1), labels.flatten())

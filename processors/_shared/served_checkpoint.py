@@ -8,15 +8,12 @@ import os
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.version_record import (
-    CHECKPOINT_FOLDER,
-    RECORD_FILE,
     Versioned,
     VersionRecord,
     served_record,
@@ -67,7 +64,7 @@ def load_for_client(
         source = fetch_without_weights(checkpoint, None, trusted)
         return _load_with(cls, source, _settings_beside(source, client), options, checkpoint)
     is_complete = record.tokenizer or record.settings.keys() & IMAGE_AND_AUDIO_SETTINGS
-    if is_complete and (own := _own_folder(record)):
+    if is_complete and (own := record.find_files()):
         return cls.from_pretrained(own, **options)
     try:
         origin = Path(record.checkpoint) if record.checkpoint else None
@@ -106,19 +103,6 @@ def _recorded_checkpoint(client: Versioned, cls: type) -> str:
             "the results are wrong: export it again",
         )
     return record.checkpoint
-
-
-def _own_folder(record: VersionRecord) -> Path | None:
-    """The same path may hold another export by now, or on another machine."""
-    if not record.folder:
-        return None
-    try:
-        found = VersionRecord.from_json(Path(record.folder, RECORD_FILE).read_bytes(), RECORD_FILE)
-    except (OSError, InputError):
-        return None
-    own = Path(record.folder, CHECKPOINT_FOLDER)
-    is_whole = all((own / name).is_file() for name in record.settings)
-    return own if is_whole and found == replace(record, folder=None) else None
 
 
 def _load_with(
@@ -177,7 +161,7 @@ def served_config(client: Versioned) -> Any:
         values["label2id"] = {name: int(number) for number, name in labels.items()}
     try:
         return CONFIG_MAPPING[values["model_type"]].from_dict(copy.deepcopy(values))
-    except (KeyError, ImportError, OSError, ValueError):  # remote code, or a backbone from timm
+    except Exception:  # its class needs remote code or timm, or is of another transformers
         return PretrainedConfig.from_dict(values)
 
 

@@ -22,6 +22,14 @@ MODELS = {
     "tags": ("BertForTokenClassification", TAGS),
     "spans": ("BertForQuestionAnswering", None),
 }
+CAUSAL = {"gpt": hf.GPT2LMHeadModel, "llama": hf.LlamaForCausalLM}
+OUTPUTS = {"gpt": ["logits"]}  # the other gives only each token's log-probability
+SIZES = {
+    "hidden_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "intermediate_size": 8,
+}
 
 
 @pytest.fixture(scope="module")
@@ -30,9 +38,12 @@ def served(tmp_path_factory):
     local = {name: save_checkpoint(root / name, *MODELS[name]) for name in MODELS}
     for name in MODELS:
         export_model(root / name, root / "models")
+    for name, kind in CAUSAL.items():
+        local[name] = kind(kind.config_class(**SIZES, vocab_size=len(TOKENIZER))).eval()
+        export_model(local[name], root / "models", name=name, output_names=OUTPUTS.get(name))
     with watched(LocalTriton(root / "models")) as server:
-        clients = {name: FastNNClient(server.grpc_url, name) for name in MODELS}
-        yield {name: (local[name], clients[name].as_module()) for name in MODELS}
+        clients = {name: FastNNClient(server.grpc_url, name) for name in local}
+        yield {name: (local[name], clients[name].as_module()) for name in local}
         for client in clients.values():
             client.close()
 
@@ -73,6 +84,15 @@ def test_a_trainer_gives_the_same_loss_and_metrics(served, name, tmp_path):
     unlabelled = data.select_columns(list(TOKENIZER("a")))
     predictions = (trainer.predict(unlabelled).predictions for trainer in (remote, local))
     np.testing.assert_allclose(*predictions, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", CAUSAL)
+def test_a_trainer_gives_the_same_loss_for_a_causal_model(served, name, tmp_path):
+    rows = [TOKENIZER(text, return_token_type_ids=False) for text in TEXTS]
+    arguments = hf.TrainingArguments(tmp_path, report_to=[], use_cpu=True, disable_tqdm=True)
+    collator = hf.DataCollatorForLanguageModeling(TOKENIZER, mlm=False)
+    expected, found = (hf.Trainer(m, arguments, collator).evaluate(rows) for m in served[name])
+    assert found["eval_loss"] == pytest.approx(expected["eval_loss"], rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -135,12 +155,6 @@ def test_a_lightning_validation_step_gives_the_same_loss(served):
     assert found == pytest.approx(expected, rel=1e-4)
 
 
-SIZES = {
-    "hidden_size": 16,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "intermediate_size": 8,
-}
 IDS = {"input_ids": torch.tensor([[2, 9, 8, 3], [2, 7, 3, 0]])}
 TOKENS = torch.tensor([[-100, 9, 8, 3], [2, 7, -100, -100]])
 SOUND = {

@@ -163,11 +163,16 @@ def test_a_trace_runs_on_whatever_device_it_is_loaded_to(exported):
             ["last_hidden_state", "pooler_output"],
         ),
         (
-            lambda: hf.T5ForConditionalGeneration(
+            lambda: hf.T5Model(
                 hf.T5Config(vocab_size=50, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
             ),
             [*IDS, "decoder_input_ids"],
-            ["logits", "encoder_last_hidden_state"],
+            ["last_hidden_state", "encoder_last_hidden_state"],
+        ),
+        (
+            lambda: hf.Wav2Vec2Model(hf.Wav2Vec2Config(**TEXT, conv_dim=[4] * 7)),
+            ["input_values"],
+            ["last_hidden_state", "extract_features"],
         ),
         (lambda: torch.nn.DataParallel(MODELS["text-classification"][0]()), IDS, ["logits"]),
     ],

@@ -78,7 +78,7 @@ def served(tmp_path_factory):
     best, models, expected = root / "best", root / "exported", {}
     save_checkpoint(best, CLASSIFIER, ["no", "yes"])
     expected["runs", 1] = local_answers(best)
-    export_model(best, models, name="runs", format="torchscript")
+    export_model(best, models, name="runs")
     serve_every_version(models / "runs")
     # The next run saves to the same folder, with other labels and other token ids.
     save_checkpoint(best, CLASSIFIER, ["yes", "no"], seed=1)
@@ -86,7 +86,7 @@ def served(tmp_path_factory):
     vocabulary["good"], vocabulary["bad"] = vocabulary["bad"], vocabulary["good"]
     hf.BertTokenizer(vocab=vocabulary).save_pretrained(best)
     expected["runs", 2] = local_answers(best)
-    export_model(best, models, name="runs", format="torchscript")
+    export_model(best, models, name="runs")
     best.rename(root / "second")
 
     for name in ("old", "upgraded"):
