@@ -113,7 +113,7 @@ class MetricSet:
 
     def _computed(self) -> dict[_Key, Any]:
         if self._scores is None:
-            scores = {}
+            scores: dict[_Key, Any] = {}
             for name, metric in self._metrics.items():
                 with _alone(metric):
                     value = _plain(metric.compute())

@@ -2,7 +2,7 @@
 
 import logging
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import cycle, islice
 from time import monotonic
 from typing import Any, NamedTuple
@@ -41,7 +41,7 @@ class Workload:
         fingerprint: Their digest.
     """
 
-    def __init__(self, pipeline: Pipeline, examples: Iterable[Any], batch_size: int) -> None:
+    def __init__(self, pipeline: Pipeline, examples: Any, batch_size: int) -> None:
         self._sender, self._processor = pipeline.sender, pipeline.processor
         self.batch_size, self.sent_as = batch_size, pipeline.processor.sent_as
         self.timeout = self._sender.call.timeout

@@ -50,6 +50,7 @@ def interval(estimate: Estimate) -> Interval | None:
     quantile = _student(TAIL, groups - 1)
     if estimate.scale == "share":
         share = min(max((value - estimate.bias) / 100, 0.0), 1.0)
+        error = math.hypot(error, 0.75 * estimate.bias)  # the bias is only roughly known
         spread, trials = share * (1 - share), float(estimate.examples)
         if min(spread, error) > 1e-9:  # as many coin flips as would be this uncertain
             trials = spread / (error / 100) ** 2 * groups / (groups - 1)

@@ -11,7 +11,7 @@ from cli.conftest import fastnn  # noqa: F401
 from client.zoo import write_rows
 from server_watch import watched
 
-from fastnn_client import FastNNClient, InputError, LocalTriton, ServerError, bench
+from fastnn_client import AccessDenied, FastNNClient, InputError, LocalTriton, ServerError, bench
 from fastnn_client._load import levels
 from fastnn_client.processors import Processor, TextGenerationProcessor, TextToSpeechProcessor
 
@@ -138,3 +138,14 @@ def test_the_command(server, fastnn, tmp_path):  # noqa: F811
     assert report["run"]["data"] == "numbers.csv"
     assert "Latency against throughput" in (tmp_path / "load.html").read_text("utf-8")
     assert "numbers with commas" in fastnn(*command, "--concurrency", "1;4").failure()
+
+
+def test_closed_statistics_leave_only_the_servers_figures_out(server, monkeypatch):
+    def refuse(*arguments, **options):
+        raise AccessDenied("statistics are restricted")
+
+    client = FastNNClient(server.grpc_url, "rows")
+    monkeypatch.setattr(type(client.server), "statistics", refuse)
+    report = run(client, concurrency=1, seconds=0.1)
+    assert report.levels[0].queue_ms is None and report.levels[0].p50_ms >= SLEEP_MS
+    assert "gave no statistics" in str(report)

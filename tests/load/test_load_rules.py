@@ -7,9 +7,12 @@ import pytest
 from reports.test_report import Page
 from scipy import stats
 
+from fastnn_client._load.levels import _client_was_busy
 from fastnn_client._load.search import meets, search
 from fastnn_client._load.traffic import poisson_times
+from fastnn_client._load.window import Window
 from fastnn_client._reports.load_report import Level, LoadReport
+from fastnn_client._reports.server_times import ServerTimes
 
 
 def test_arrivals_are_poissons_and_each_window_gets_its_number():
@@ -54,3 +57,13 @@ def test_a_level_without_answers_has_no_latency():
     report = LoadReport(levels=(failed,))
     assert report.to_dict()["levels"][0]["p99_ms"] is None
     assert "3 requests failed. The first: no" in report.to_html()
+
+
+@pytest.mark.parametrize(
+    ("cpu", "server_ms", "limited"),
+    [(0.9, None, True), (0.6, None, False), (0.6, 2, True), (0.6, 9, False), (0.1, 2, False)],
+)
+def test_a_busy_client_is_told_from_a_busy_or_distant_server(cpu, server_ms, limited):
+    window = Window(seconds=1, cpu_seconds=cpu, answered=1000, answer_seconds=10)
+    server = server_ms and ServerTimes(1000, queue_ms=0, compute_ms=server_ms, batch_size=1)
+    assert _client_was_busy(window, server) == limited
