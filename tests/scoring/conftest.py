@@ -17,7 +17,8 @@ class Logits(torch.nn.Module):
         self.model = model
 
     def forward(self, input_ids):
-        return {"logits": self.model(input_ids=input_ids, use_cache=False).logits}
+        mask = torch.ones_like(input_ids)  # without one, transformers cannot be traced
+        return {"logits": self.model(input_ids, attention_mask=mask, use_cache=False).logits}
 
 
 @pytest.fixture(scope="package")

@@ -14,6 +14,7 @@ from scoring.tiny_scorers import POSITIONS
 from text.tiny_checkpoints import sentence
 
 from fastnn_client import FastNNClient, InputError, LocalTriton, export_model
+from fastnn_client._serving.resolve import serve_model
 from fastnn_client.lm_eval import TritonLM
 
 # Indexing the harness's thousands of tasks takes many seconds.
@@ -98,6 +99,18 @@ def test_what_a_model_cannot_do_is_said(connect):
 def test_registering_leaves_the_harness_its_own_models():
     code = "import fastnn_client.lm_eval, lm_eval.api.registry as r; r.get_model('dummy')"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.full
+def test_the_bundled_llm_generates_what_the_transformers_backend_does(causal, local):
+    def asked():
+        options = [{"until": [stop], "max_gen_toks": 8} for stop in ("e", "never")]
+        return requests(*[(sentence(2, n), options[n % 2]) for n in range(4)])
+
+    with serve_model(str(causal)) as (server, name), FastNNClient(server.grpc_url, name) as client:
+        served = TritonLM(client, progress=False).generate_until(asked())
+    assert any(served)
+    assert served == local.generate_until(asked())
 
 
 @pytest.mark.full
