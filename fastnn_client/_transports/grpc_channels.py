@@ -14,7 +14,7 @@ from typing import Any
 import grpc
 
 from fastnn_client._rules.arguments import HeaderList
-from fastnn_client._transports.deadline import CONNECT_SECONDS, Deadline
+from fastnn_client._transports.deadline import CONNECT_SECONDS, Cancellation, Deadline
 from fastnn_client._transports.grpc_calls import GRACE_SECONDS, Call, CallFailed
 from fastnn_client._transports.grpc_connections import Body, Connection
 from fastnn_client._transports.grpc_monitor import monitor
@@ -158,17 +158,13 @@ class BlockingChannel(Channel):
         seconds = deadline.remaining()
         on_main = threading.current_thread() is threading.main_thread()
         is_small = sum(map(len, body)) < _LARGE_BYTES
-        is_fixed = deadline.cancellation is None and not deadline.movable
-        # Waiting inside grpcio is cheapest, but cannot be left, and times out one grace late.
-        if is_small and is_fixed and seconds > _SHORT_TIMEOUT_SECONDS:
-            connection = self._connection("main thread") if on_main else self._connection()
-            try:
-                return connection.call_here(path, body, headers, seconds)
-            except (CallFailed, TransportError):
-                raise
-            except BaseException:
-                _drop_interrupted(connection)
-                raise
+        # Waiting inside grpcio is cheapest, but times out one grace late, and only closing the
+        # connection interrupts it.
+        if is_small and not deadline.movable and seconds > _SHORT_TIMEOUT_SECONDS:
+            if on_main:
+                return self._call_on_main(path, body, headers, seconds, deadline.cancellation)
+            if deadline.cancellation is None:
+                return self._connection().call_here(path, body, headers, seconds)
         # On the wire a stream of one message is the same call. It frees a large request's memory
         # in time for the reply to reuse it.
         start = self._start_unary if is_small and not on_main else self._open_unary
@@ -178,6 +174,29 @@ class BlockingChannel(Channel):
         await super().close()
         # A worker process may end next, and runs no exit handlers.
         monitor.wait_for_calls(list(self._connections.values()))
+
+    def _call_on_main(
+        self,
+        path: str,
+        body: Body,
+        headers: HeaderList,
+        seconds: float,
+        cancellation: Cancellation | None,
+    ) -> bytes:
+        connection = self._connection("main thread")
+        abort = partial(connection.close, "the request was cancelled")
+        try:
+            if cancellation:
+                cancellation.watch(abort)
+            return connection.call_here(path, body, headers, seconds)
+        except (CallFailed, TransportError):
+            raise
+        except BaseException:
+            _drop_interrupted(connection)
+            raise
+        finally:
+            if cancellation:
+                cancellation.unwatch(abort)
 
     def _open_unary(
         self, path: str, body: Body, headers: HeaderList, deadline: Deadline

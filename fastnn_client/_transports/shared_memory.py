@@ -19,7 +19,7 @@ from fastnn_client._transports.regions import (
     is_orphan,
     remove_orphan_files,
 )
-from fastnn_client._transports.waiting import BlockingIO, IOMode
+from fastnn_client._transports.waiting import IOMode
 from fastnn_client._values.datatypes import NUMPY_TYPES
 from fastnn_client._values.errors import FastNNError, ServerError, TransportError, Unavailable
 from fastnn_client._values.messages import Answer, Placement, Query, Reply, Request, Tensor
@@ -38,8 +38,8 @@ _STARVED = re.compile(r"Failed to increase the shared memory pool size", re.IGNO
 class SharedMemoryTransport:
     """Each request in flight holds one region, for its inputs and its outputs."""
 
-    def __init__(self, inner: Transport, server: str, io: IOMode | None = None) -> None:
-        self._inner, self._server, self._io = inner, server, io or BlockingIO()
+    def __init__(self, inner: Transport, server: str, io: IOMode) -> None:
+        self._inner, self._server, self._io = inner, server, io
         self._free: list[Region] = []
         self._registered: set[str] = set()
         self._retired: set[str] = set()

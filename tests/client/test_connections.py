@@ -5,7 +5,6 @@ import contextlib
 import os
 import resource
 import signal
-import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,53 +12,17 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 from client.driving import eventually
+from client.relay import Relay
 
 from fastnn_client import AsyncFastNNClient, FastNNClient, RequestTimeout
 from fastnn_client._transports import grpc_channels, grpc_connections, grpc_monitor, http_pool
 from fastnn_client._transports.http_response import Response
 
 
-class ForgetfulProxy:
-    """After `forget`, the open connections carry nothing and stay open. New ones work."""
-
-    def __init__(self, url):
-        scheme, _, port = url.split(":")
-        self.listener, self.port = socket.create_server(("127.0.0.1", 0)), int(port)
-        self.url = f"{scheme}://127.0.0.1:{self.listener.getsockname()[1]}"
-        self.sockets, self.forgotten = [], set()
-        threading.Thread(target=self.accept, daemon=True).start()
-
-    def accept(self):
-        with contextlib.suppress(OSError):
-            while True:
-                ends = self.listener.accept()[0], socket.create_connection(("127.0.0.1", self.port))
-                self.sockets += ends
-                for pair in (ends, ends[::-1]):
-                    threading.Thread(target=self.carry, args=pair, daemon=True).start()
-
-    def carry(self, source, sink):
-        with contextlib.suppress(OSError):
-            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while data := source.recv(2**16):
-                if source not in self.forgotten:
-                    sink.sendall(data)
-
-    def forget(self):
-        self.forgotten.update(self.sockets)
-
-    def close(self):
-        for one in (self.listener, *self.sockets):
-            with contextlib.suppress(OSError):
-                one.shutdown(socket.SHUT_RDWR)
-            one.close()
-
-
 @pytest.fixture
 def proxy_to(zoo):
     with contextlib.ExitStack() as stack:
-        yield lambda connect: stack.enter_context(
-            contextlib.closing(ForgetfulProxy(connect.url(zoo)))
-        )
+        yield lambda connect: stack.enter_context(contextlib.closing(Relay(connect.url(zoo))))
 
 
 @pytest.fixture
@@ -78,7 +41,7 @@ def test_a_connection_that_was_idle_for_long_is_not_trusted(connect, proxy_to, m
     client = connect(proxy.url, "ticker", retries=0)
     assert len(list(client.stream(0))) == 3
     eventually(lambda: not any(c.calls for c in grpc_monitor.monitor.connections.copy()))
-    proxy.forget()
+    proxy.silence()
     monkeypatch.setattr(http_pool, "_IDLE_SECONDS", 0)
     monkeypatch.setattr(grpc_channels, "_IDLE_SECONDS", 0)
     assert len(list(client.stream(0))) == 3
@@ -90,7 +53,7 @@ def test_a_silent_grpc_connection_costs_no_request(connectors, kind, proxy_to, q
     client = connectors[kind](proxy.url, "rows")
     results = client.map([[[[value]]] for value in range(20)])
     assert int(next(results).x_out) == 0
-    proxy.forget()
+    proxy.silence()
     assert answer(client, 7) == 7
     assert [int(out.x_out) for out in results] == list(range(1, 20))
 
@@ -108,8 +71,7 @@ def test_silent_http_connections_cost_one_timeout_in_all(connectors, kind, proxy
     proxy = proxy_to(connectors[kind])
     client = connectors[kind](proxy.url, "rows")
     list(client.map([[[[-50]]]] * 4))
-    assert len(proxy.sockets) > 2
-    proxy.forget()
+    proxy.silence()
     with pytest.raises(RequestTimeout):
         answer(client, 1, timeout=0.1)
     assert answer(client, 2, timeout=20) == 2

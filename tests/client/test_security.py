@@ -1,5 +1,6 @@
 """TLS and authentication, against Triton's own gRPC TLS and a real nginx."""
 
+import asyncio
 import logging
 import os
 import shutil
@@ -11,10 +12,12 @@ import torch
 import trustme
 from client.driving import eventually
 from client.zoo import write_rows, write_ticker
+from server_watch import watched
 
 from fastnn_client import (
     TLS,
     AccessDenied,
+    AsyncFastNNClient,
     ConnectError,
     FastNNClient,
     InputError,
@@ -76,7 +79,7 @@ def guarded(home):
     ]
     for flag in ("--grpc-restricted-protocol", "--http-restricted-api"):
         flags += [f"{flag}=inference:key={SECRET}", f"{flag}=model-config:admin=unknown"]
-    with LocalTriton(home / "models", server_args=flags) as server:
+    with watched(LocalTriton(home / "models", server_args=flags)) as server:
         yield server
 
 
@@ -161,6 +164,27 @@ def test_triton_client_has_the_same_tls(proxy, guarded, tls):
     for url in (proxy + "/team/triton", guarded.grpc_url.replace("://", "s://")):
         with FastNNClient(url, "rows", tls=tls) as client:
             assert client.triton_client.is_model_ready("rows")
+
+
+@pytest.mark.parametrize("style", ["sync", "async"])
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_triton_client_expects_the_same_server_name(proxy, guarded, tls, protocol, style):
+    url = proxy + "/team/triton" if protocol == "http" else guarded.grpc_url.replace("://", "s://")
+
+    async def ask_async(named):
+        async with AsyncFastNNClient(url, "rows", tls=named) as client:
+            return await client.triton_client.is_model_ready("rows")
+
+    def ask(name):
+        named = TLS(tls.ca, tls.cert, server_name=name)
+        if style == "async":
+            return asyncio.run(ask_async(named))
+        with FastNNClient(url, "rows", tls=named) as client:
+            return client.triton_client.is_model_ready("rows")
+
+    assert ask("triton.test")
+    with pytest.raises(Exception, match="(?i)certificate|hostname"):
+        ask("other.test")
 
 
 def test_what_a_real_proxy_does_to_replies(connectors, proxy, tls):
