@@ -9,6 +9,7 @@ from typing import Any
 from fastnn_client._clients.blocking import FastNNClient
 from fastnn_client._evaluation.batching import Batcher, Budget, Group, nbytes
 from fastnn_client._evaluation.dispatch import Answer, Job, prepare
+from fastnn_client._evaluation.garbage_collection import rare_full_collections
 from fastnn_client._evaluation.sender import Sender, pin_version, require_blocking
 from fastnn_client._values.errors import InputError
 from fastnn_client.processors._shared.base import Processor
@@ -17,6 +18,7 @@ from fastnn_client.processors._shared.example_errors import blame, name_example
 from fastnn_client.processors._shared.loading import for_scoring
 from fastnn_client.processors._shared.stages import (
     Decoder,
+    as_one_row,
     encode_example,
     encode_examples,
     overrides,
@@ -116,7 +118,8 @@ class Pipeline:
 
         batcher = Batcher(read, self.budget, lambda: self.sender.pacer.scale)
         jobs = map(self._job, batcher if self._batches else self._singly(read))
-        with closing(self.sender.send(jobs, self._describe, self._halve)) as answers:
+        answers = self.sender.send(jobs, self._describe, self._halve)
+        with rare_full_collections(), closing(answers):
             for job, answer in answers:
                 if self._batches:
                     batcher.reply_bytes = nbytes(answer.outputs) / len(job.rows)
@@ -213,7 +216,7 @@ class Pipeline:
             return self._split_or_blame(answer.outputs, job.payload)
         if job.sent_as == "sequence":
             steps = zip(answer.outputs, job.payload, strict=True)
-            return [self._split_or_blame(_one_row(outputs), batch)[0] for outputs, batch in steps]
+            return [self._split_or_blame(as_one_row(outputs), batch)[0] for outputs, batch in steps]
         return [answer.outputs]
 
     def _split_or_blame(self, outputs: Mapping[str, Any], batch: Batch) -> Sequence[Any]:
@@ -257,11 +260,6 @@ class Pipeline:
         names = [name_example(self._open[i].example, i) for i in indices[:_NAMED_EXAMPLES]]
         more = f" and {len(indices) - len(names)} more" if len(indices) > len(names) else ""
         return f"the request for {'; '.join(names)}{more} failed"
-
-
-def _one_row(outputs: Mapping[str, Any]) -> dict[str, Any]:
-    """A step of a sequence is one row, and some models answer it without a batch axis."""
-    return {name: v if v.shape[:1] == (1,) else v[None] for name, v in outputs.items()}
 
 
 def read_target(processor: Processor[Any], example: Any, index: int) -> Any:

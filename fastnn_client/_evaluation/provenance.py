@@ -78,6 +78,8 @@ def time_shares(sender: Sender, seconds: float, server: ServerTimes | None) -> T
     """The time that the client worked, and the rest divided as a request's latency is."""
     waiting = 100 * min(sender.waited / seconds, 1)
     queue = model = None
+    if sender.client.spec.decoupled:
+        server = None  # Triton does not time a model that answers from threads of its own
     if server and (latency := max(sender.latencies.mean_ms, server.queue_ms + server.compute_ms)):
         queue, model = (waiting * ms / latency for ms in (server.queue_ms, server.compute_ms))
     return Timing(

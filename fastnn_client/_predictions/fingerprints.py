@@ -20,6 +20,7 @@ from fastnn_client.processors._shared.base import Processor
 from fastnn_client.processors._shared.served_checkpoint import tokenizer_fingerprint
 
 _SAMPLED_VALUES = 2**16  # of a larger array
+_SIMPLE = frozenset({str, int, float, bool, type(None)})
 _PLACES = ("source", "row_source", "tag_sources")  # where an example lies, not what it is
 _SECRET = re.compile(r"secret|passw|credential|authoriz|(^|_)(key|token|headers)$", re.IGNORECASE)
 
@@ -30,7 +31,8 @@ def digest(content: bytes) -> str:
 
 def _stand_in(value: Any) -> Any:
     """What JSON holds in place of a value that it has no form for."""
-    if isinstance(value, torch.Tensor | np.ndarray) and math.prod(value.shape) > _SAMPLED_VALUES:
+    is_array = isinstance(value, np.ndarray | torch.Tensor)
+    if is_array and math.prod(value.shape) > _SAMPLED_VALUES:
         flat = value.reshape(-1)
         return [value.shape, flat[:: len(flat) // _SAMPLED_VALUES * 2 + 1]]
     if isinstance(value, torch.Tensor):
@@ -58,6 +60,18 @@ def _stand_in(value: Any) -> Any:
 _encode = json.JSONEncoder(default=_stand_in, skipkeys=True, check_circular=False).encode
 
 
+def _short_form(value: Any) -> Any:
+    """A value whose `ascii` tells its content. JSON serves for all, but takes five times as long."""
+    kind = type(value)
+    if kind in _SIMPLE or (kind is list and value and type(value[0]) in _SIMPLE):
+        return value
+    if isinstance(value, int):
+        return int(value)
+    return (
+        _stand_in(value) if kind is np.ndarray and value.size <= _SAMPLED_VALUES else _encode(value)
+    )
+
+
 def fingerprinter(processor: Processor[Any] | None) -> Callable[[Any], str]:
     """Gives a digest of an example's content, the same wherever its files lie."""
     columns = processor.file_columns if processor else None
@@ -68,12 +82,12 @@ def fingerprinter(processor: Processor[Any] | None) -> Callable[[Any], str]:
             example = dict(processor.as_example(example))
             if isinstance(path := example.get(media), str | os.PathLike):
                 example[media] = Path(path).read_bytes() if Path(path).is_file() else None
-        if isinstance(example, dict) and "source" in example:
-            example = dict(example)
+        if isinstance(example, dict):
             # With a `row_source`, `source` is a column of the user's.
-            for key in _PLACES["row_source" in example :]:
-                example.pop(key, None)
-        return digest(_encode(example).encode())
+            places = _PLACES["row_source" in example :]
+            content = [(k, _short_form(v)) for k, v in example.items() if k not in places]
+            return digest(ascii(content).encode())
+        return digest(ascii(_short_form(example)).encode())
 
     return fingerprint
 

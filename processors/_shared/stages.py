@@ -73,6 +73,8 @@ class Decoder:
         self._batched = not overrides(processor, "decode", "decode_batch")
 
     def parts(self, outputs: Mapping[str, Any], batch: Batch) -> Sequence[Any]:
+        if self._processor.max_batch_rows == 1 == len(batch.rows):
+            outputs = as_one_row(outputs)
         if not self._batched:
             return split_outputs(outputs, len(batch.rows))
         require_batch_axis(outputs, len(batch.rows))
@@ -84,6 +86,11 @@ class Decoder:
         if self._batched:
             return self._processor.join_rows(parts, rows)
         return self._processor.decode(parts, rows)
+
+
+def as_one_row(outputs: Mapping[str, Any]) -> dict[str, Any]:
+    """The outputs for a single row, which some models give without a batch axis."""
+    return {name: v if v.shape[:1] == (1,) else v[None] for name, v in outputs.items()}
 
 
 def _require_one_each(method: str, results: Sequence[Any], expected: int, noun: str) -> None:
