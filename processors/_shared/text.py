@@ -102,13 +102,6 @@ class TextProcessor(Processor[ResultT]):
         """A row for each text or pair, from the ids of its own tokens."""
         templates = self._templates
         ids = [templates[len(own)].fill(own) for own in texts]
-        if not (self._has_type_ids and self._sends_type_ids):
-            return self._rows_of_ids(ids)
-        return self._rows_of_ids(ids, [templates[len(own)].fill_type_ids(own) for own in texts])
-
-    def _rows_of_ids(
-        self, ids: Sequence[list[int]], type_ids: Sequence[list[int]] | None = None
-    ) -> list[Row]:
         lengths = list(map(len, ids))
         flat = np.fromiter(chain.from_iterable(ids), np.int64, sum(lengths))
         columns = split_flat(flat, lengths), split_flat(np.ones_like(flat), lengths), lengths
@@ -118,7 +111,9 @@ class TextProcessor(Processor[ResultT]):
         ]
         if self._sends_type_ids:
             types = np.zeros_like(flat)  # what a model uses when its tokenizer gives none
-            if type_ids is not None:
+            used = (templates[count] for count in set(map(len, texts)))
+            if self._has_type_ids and any(any(chain(*own.type_ids)) for own in used):
+                type_ids = (templates[len(own)].fill_type_ids(own) for own in texts)
                 types = np.fromiter(chain.from_iterable(type_ids), np.int64, len(flat))
             for row, own in zip(rows, split_flat(types, lengths), strict=True):
                 row["token_type_ids"] = own
