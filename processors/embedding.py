@@ -18,7 +18,7 @@ import torch
 from fastnn_client._values.errors import InputError
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.spearman import Spearman
-from fastnn_client.processors._shared.base import Described, Verdict
+from fastnn_client.processors._shared.base import Described, Verdict, is_built_in
 from fastnn_client.processors._shared.batches import (
     Array,
     Row,
@@ -32,7 +32,7 @@ from fastnn_client.processors._shared.example_errors import echo_inputs, require
 from fastnn_client.processors._shared.export_recipe import CheckpointFacts, ExportRecipe
 from fastnn_client.processors._shared.file_columns import TEXT_NAMES, CellReader, FileColumns
 from fastnn_client.processors._shared.labels import as_number, require_score
-from fastnn_client.processors._shared.loading import count, iterate
+from fastnn_client.processors._shared.loading import is_indexable, iterate
 from fastnn_client.processors._shared.pooling import (
     POOLINGS,
     WithPooling,
@@ -202,7 +202,7 @@ class EmbeddingProcessor(WholeTextProcessor[Embedding]):
 
     def _for_scoring(self, examples: Any) -> Self:
         """Labels come on any scale. Where they can be read ahead, the highest tells which."""
-        if count(examples) is None:
+        if not (is_indexable(examples) or is_built_in(type(examples))):  # as a file's examples
             return self
         labels = (self.as_example(example).get("label") for example in iterate(examples))
         fitted = copy.copy(self)

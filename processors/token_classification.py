@@ -110,6 +110,7 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
         extras=BESIDE_IDS,
         layouts=("conll",),
     )
+    _matches_class_names = True
     export_recipe = ExportRecipe(
         auto_class="AutoModelForTokenClassification", heads=("ForTokenClassification",)
     )

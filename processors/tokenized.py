@@ -12,7 +12,6 @@ import torch
 
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.outputs import Outputs
-from fastnn_client._values.version_record import served_record
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.classification import IGNORED
 from fastnn_client.metrics.tensors import TensorScores
@@ -31,13 +30,13 @@ from fastnn_client.processors._shared.classification import judge_row
 from fastnn_client.processors._shared.example_errors import LABEL_KEYS, require
 from fastnn_client.processors._shared.labels import CheckpointLabels, ClassId, Labels
 from fastnn_client.processors._shared.next_token import NextToken
-from fastnn_client.processors._shared.stages import overrides
 from fastnn_client.processors._shared.token_ids import (
     architecture_of,
     classifies_sequences,
     cut_before_separator,
     pad_as_model_needs,
     read_token_columns,
+    served_config,
 )
 
 if TYPE_CHECKING:
@@ -64,6 +63,7 @@ class TokenizedProcessor(Processor[Outputs]):
 
     bare_key = "input_ids"
     single_row = True
+    _matches_class_names = True
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class TokenizedProcessor(Processor[Outputs]):
     def from_pretrained(
         cls, checkpoint: str | os.PathLike[str], *, trust_remote_code: bool = False, **options: Any
     ) -> Self:
-        """Pad as the checkpoint's tokenizer does, and cut to its model's limit."""
+        """Pad as the checkpoint's tokenizer does, or its classifier needs, and cut to its limit."""
         tokenizer, config = load_text_checkpoint(checkpoint, trust_remote_code)
         settings = {
             "pad_token_id": tokenizer.pad_token_id or 0,
@@ -107,7 +107,7 @@ class TokenizedProcessor(Processor[Outputs]):
         fitted = super().for_model(client)
         fitted.max_length = min(filter(None, [self.max_length, fitted.fixed_width]), default=None)
         fitted._labels = self._labels.for_model(client)
-        fitted._fit_to(served_record(client).config)
+        fitted._fit_to(served_config(client))
         return fitted
 
     def _fit_to(self, config: Mapping[str, Any]) -> None:
@@ -201,8 +201,9 @@ class TokenizedProcessor(Processor[Outputs]):
         """The label. A causal model's, shifted by one token, are `[1, tokens - 1]`."""
         label = self._read_label(example)
         row: Mapping[str, Any] = {}
-        if label is None or label.ndim or overrides(self, "encode", "target"):
-            row = self.encode(example)  # type: ignore[assignment]  # cut as the ids are
+        if label is None or label.ndim or type(self) is not TokenizedProcessor:
+            # They are cut as the ids are, and a subclass may make its own.
+            row = self.encode(example)  # type: ignore[assignment]
             label = as_array("labels", require(row, "labels"))
         if label.dtype.kind not in "biuf":
             raise InputError(f"the label must be an id or a number, not {label.tolist()!r:.80}")

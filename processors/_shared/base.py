@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.spec import ModelSpec
 from fastnn_client.processors._shared.batches import Batch, Row, add_batch_axis, stack
-from fastnn_client.processors._shared.dataset_rows import frame_rows, is_instance
+from fastnn_client.processors._shared.dataset_rows import FormattedRow, frame_rows, is_instance
 from fastnn_client.processors._shared.export_recipe import ExportRecipe
 from fastnn_client.processors._shared.file_columns import CellReader, FileColumns
 from fastnn_client.processors._shared.loading import (
@@ -120,6 +120,7 @@ class Processor(Generic[ResultT]):
     export_recipe: ClassVar[ExportRecipe] = ExportRecipe()
     _shapes: Mapping[str, tuple[int, ...]] = {}
     _max_batch_rows: int | None = None
+    _matches_class_names: ClassVar[bool] = False
 
     @classmethod
     def from_pretrained(cls, checkpoint: str | os.PathLike[str], **options: Any) -> Self:
@@ -345,7 +346,7 @@ class Processor(Generic[ResultT]):
         if self._max_batch_rows is not None:
             return self._max_batch_rows
         owner = next(place for place in (self, *type(self).__mro__) if "batch_rows" in vars(place))
-        ours = owner is not self and owner.__module__.startswith("fastnn_client.")
+        ours = isinstance(owner, type) and is_built_in(owner)
         return None if ours and self.batch_rows > 1 else self.batch_rows
 
     @max_batch_rows.setter
@@ -371,13 +372,16 @@ class Processor(Generic[ResultT]):
     def as_example(self, example: Any) -> Any:
         """An example as `encode`, `target` and `judge` get it."""
         kind = type(example)  # asking for Mapping takes longer than all the rest
-        if (
-            kind is dict
-            or self.bare_key is None
-            or (kind is not str and isinstance(example, Mapping))
-        ):
+        if kind is dict or self.bare_key is None:
             return example
-        return {self.bare_key: example}
+        if kind is FormattedRow and self._matches_class_names:
+            return example.named()
+        is_mapping = kind is not str and isinstance(example, Mapping)
+        return example if is_mapping else {self.bare_key: example}
+
+
+def is_built_in(kind: type) -> bool:
+    return kind.__module__.startswith("fastnn_client.")
 
 
 def check_widths(widths: Sequence[int]) -> tuple[int, ...]:

@@ -103,6 +103,7 @@ class Classifier(Processor[Classification]):
     """Decodes and scores one label for each example. A subclass sets `labels` and encodes."""
 
     single_row = True
+    _matches_class_names = True
     labels: Labels
 
     def for_model(self, client: Described) -> Self:

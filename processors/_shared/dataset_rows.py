@@ -12,6 +12,18 @@ _SLICE_BYTES = 4 * 2**20
 _TABLE_FORMATS = ("pandas", "arrow", "polars")
 
 
+_Classes = Mapping[str, Mapping[int, ClassId]]  # of each column, by the dataset's id
+
+
+class FormattedRow(dict[str, Any]):
+    """A row whose labels may be tensors or arrays. A user's processor gets them as they are."""
+
+    classes: _Classes
+
+    def named(self) -> dict[str, Any]:
+        return {**self, **{k: _named(self[k], ids) for k, ids in self.classes.items() if k in self}}
+
+
 def is_instance(value: Any, library: str, *classes: str) -> bool:
     """`isinstance`, without importing a library that the caller does not use."""
     module = sys.modules.get(library)
@@ -33,21 +45,23 @@ def dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
         dataset = dataset.with_format(None, dataset.format["columns"])
     # A transform may treat a slice as one batch, and a slice of decoded images would be huge.
     if not whole or dataset.format["type"] == "custom" or _decodes(dataset.features):
-        yield from (_named_row(row, classes) for row in dataset)
+        yield from (_with_classes(row, classes) for row in dataset)
         return
     rows_in_budget = _SLICE_BYTES * dataset.data.num_rows // max(dataset.data.nbytes, 1)
     size = min(max(rows_in_budget, 1), _SLICE_ROWS)
+    plain = dataset.format["type"] is None
     for start in range(0, len(dataset), size):
         columns = dataset[start : start + size]
-        for key in classes.keys() & columns.keys():
+        for key in classes.keys() & columns.keys() if plain else ():
             columns[key] = [_named(label, classes[key]) for label in columns[key]]
         keys = list(columns)
-        yield from [dict(zip(keys, row)) for row in zip(*columns.values(), strict=True)]  # noqa: B905
+        rows = [dict(zip(keys, row, strict=False)) for row in zip(*columns.values(), strict=True)]
+        yield from rows if plain else (_with_classes(row, classes) for row in rows)
 
 
 def dataset_row(dataset: Any, index: int) -> Any:
     """One row of a `Dataset`, as `dataset_rows` gives it."""
-    return _named_row(dataset[index], _class_columns(dataset))
+    return _with_classes(dataset[index], _class_columns(dataset))
 
 
 def _class_columns(dataset: Any) -> dict[str, dict[int, ClassId]]:
@@ -66,10 +80,12 @@ def _decodes(feature: Any) -> bool:
     return bool(getattr(feature, "decode", False))
 
 
-def _named_row(row: Any, classes: Mapping[str, Mapping[int, ClassId]]) -> Any:
+def _with_classes(row: Any, classes: _Classes) -> Any:
     if not classes or not isinstance(row, Mapping):
         return row
-    return {key: _named(own, classes[key]) if key in classes else own for key, own in row.items()}
+    formatted = FormattedRow(row)
+    formatted.classes = classes
+    return formatted
 
 
 def _named(label: Any, ids: Mapping[int, ClassId]) -> Any:

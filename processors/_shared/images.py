@@ -16,7 +16,7 @@ from torch.utils.data import get_worker_info
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.image_suffixes import IMAGE_SUFFIXES
 from fastnn_client._values.spec import ModelSpec, TensorSpec
-from fastnn_client.processors._shared.base import Described, Processor, ResultT
+from fastnn_client.processors._shared.base import Described, Processor, ResultT, is_built_in
 from fastnn_client.processors._shared.batches import Row
 from fastnn_client.processors._shared.checkpoints import read_settings
 from fastnn_client.processors._shared.dataset_rows import is_instance
@@ -30,7 +30,6 @@ from fastnn_client.processors._shared.image_decoding import (
 from fastnn_client.processors._shared.labels import CheckpointLabels, Labels
 from fastnn_client.processors._shared.resize_and_scale import ResizeAndScale
 from fastnn_client.processors._shared.served_checkpoint import check_image_processor
-from fastnn_client.processors._shared.stages import overrides
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -45,6 +44,7 @@ class ImageProcessor(Processor[ResultT]):
 
     bare_key = "image"
     single_row = True
+    _matches_class_names = True
     _file_input: tuple[str, str] | None = None  # its name and datatype, if the model decodes
     _settings_seen = ""
     _fast_steps: ResizeAndScale | None = None
@@ -140,9 +140,8 @@ class ImageProcessor(Processor[ResultT]):
             if not (found := list(_find_images(Path(examples)))):
                 raise InputError(f"{examples} holds no images")
             return found
-        if is_instance(examples, "datasets", "Dataset") and not overrides(
-            self, "encode", "encode_batch"
-        ):
+        # A subclass may expect PIL images.
+        if is_instance(examples, "datasets", "Dataset") and is_built_in(type(self)):
             return _undecoded(examples)
         return super().as_examples(examples)
 

@@ -11,7 +11,8 @@ from fastnn_client.processors._shared.batches import Array
 
 _log = logging.getLogger(__name__)
 
-_CAUSAL_HEADS = ("ForCausalLM", "LMHeadModel")
+_CAUSAL_HEADS = ("ForCausalLM", "GPT2LMHeadModel", "GPTLMHeadModel")
+_OTHER_HEADS = ("ForMaskedLM", "ForPreTraining", "Classification", "XLNetLMHeadModel")
 # A masked model's collator leaves one in ten of its labelled tokens as they were.
 _BEYOND_CHANCE = 5
 
@@ -27,24 +28,24 @@ class NextToken:
     """
 
     def __init__(self, architecture: str | None = None) -> None:
-        self.architecture = architecture
+        self.architecture = architecture or ""
         self._warned = False
 
     @property
     def is_causal(self) -> bool:
         """Whether the model is known to be."""
-        return (self.architecture or "").endswith(_CAUSAL_HEADS)
+        return self.architecture.endswith(_CAUSAL_HEADS)
 
     def applies(self, input_ids: Array, labels: Array) -> bool:
         """Whether these labels, of a row or of a batch, must be shifted."""
         if labels.shape != input_ids.shape or labels.dtype.kind != "i":
             return False
-        if self.architecture and not self.is_causal:
+        if self.architecture.endswith(_OTHER_HEADS):
             return False
         counted = labels != IGNORED
         if not np.array_equal(labels[counted], input_ids[counted]):
             return False
-        if self.architecture:
+        if self.is_causal:
             return True
         if counted.sum() < min(_BEYOND_CHANCE, max(labels.size, 2)):
             return False

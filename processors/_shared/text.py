@@ -12,13 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastnn_client._values.errors import InputError
-from fastnn_client._values.version_record import served_record
 from fastnn_client.processors._shared.base import Described, Processor, ResultT, check_widths
 from fastnn_client.processors._shared.batches import Row, as_floats, refuse_nan, split_flat
 from fastnn_client.processors._shared.checkpoints import load_text_checkpoint, token_limit
 from fastnn_client.processors._shared.served_checkpoint import check_tokenizer
 from fastnn_client.processors._shared.stages import overrides
-from fastnn_client.processors._shared.token_ids import pad_as_model_needs
+from fastnn_client.processors._shared.token_ids import pad_as_model_needs, served_config
 from fastnn_client.processors._shared.tokenizing import Template
 
 if TYPE_CHECKING:
@@ -93,7 +92,7 @@ class TextProcessor(Processor[ResultT]):
         fitted = super().for_model(client)
         if self.tokenizer is not None:
             check_tokenizer(client, self.tokenizer)
-            pad_as_model_needs(fitted, served_record(client).config)
+            pad_as_model_needs(fitted, served_config(client))
             fitted.max_length = min(self.max_length, fitted.fixed_width or self.max_length)
             fitted._sends_type_ids = self._has_type_ids or "token_type_ids" in fitted._shapes
         return fitted

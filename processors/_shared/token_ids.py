@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from fastnn_client._values.errors import InputError
-from fastnn_client.processors._shared.base import Processor
+from fastnn_client._values.version_record import served_record
+from fastnn_client.processors._shared.base import Described, Processor
 from fastnn_client.processors._shared.batches import Array, as_arrays
 from fastnn_client.processors._shared.cells import as_list
 from fastnn_client.processors._shared.example_errors import require
@@ -99,7 +100,7 @@ def pad_as_model_needs(processor: Processor[Any], config: Mapping[str, Any]) -> 
     A decoder may count positions from the first column, and a decoder's classifier finds the last
     token by the config's pad id, whatever the tokenizer's is. XLNet alone reads the last column.
     """
-    if not config:
+    if "model_type" not in config:
         return
     if config.get("summary_type") != "last":
         processor.padding_side = "right"
@@ -109,6 +110,16 @@ def pad_as_model_needs(processor: Processor[Any], config: Mapping[str, Any]) -> 
         processor.pad_values = {**processor.pad_values, "input_ids": pad_id}
     elif "pad_token_id" in text_config and classifies_sequences(config):
         processor.max_batch_rows, processor.pad_widths = 1, ()  # it would read the padding
+
+
+def served_config(client: Described) -> Mapping[str, Any]:
+    """The served version's `config.json`, if any, with the class that was really exported."""
+    record = served_record(client)
+    return (
+        {**record.config, "architectures": [record.architecture]}
+        if record.architecture
+        else record.config
+    )
 
 
 def classifies_sequences(config: Mapping[str, Any]) -> bool:

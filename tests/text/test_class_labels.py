@@ -10,6 +10,7 @@ from fastnn_client import InputError
 from fastnn_client.processors import (
     ImageClassificationProcessor,
     ObjectDetectionProcessor,
+    Processor,
     TextClassificationProcessor,
     TokenClassificationProcessor,
     TokenizedProcessor,
@@ -37,7 +38,8 @@ def dataset(key, labels, names, **columns):
 
 
 def targets(processor, data):
-    return [processor.target(example) for example in iterate(processor.as_examples(data))]
+    examples = map(processor.as_example, iterate(processor.as_examples(data)))
+    return list(map(processor.target, examples))
 
 
 def classifier(labels, **options):
@@ -96,6 +98,12 @@ def test_slices_give_the_rows_of_the_dataset():
     shuffled = data.shuffle(seed=0)
     assert list(iterate(shuffled)) == shuffled.to_list()
     assert isinstance(next(iterate(data.with_format("torch")))["n"], torch.Tensor)
+
+
+def test_a_users_processor_gets_the_datasets_own_values():
+    data = dataset("label", [0, 1], ["b", "a"])
+    assert targets(Processor(), data) == [0, 1]
+    assert torch.stack(targets(Processor(), data.with_format("torch"))).tolist() == [0, 1]
 
 
 def test_a_data_frame_is_read_by_rows():

@@ -18,7 +18,8 @@ def describe(folder, pooling, *more_modules):
     (folder / "1_Pooling").mkdir()
     files = {
         "modules.json": [
-            {"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in modules
+            {"name": kind, "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for path, kind in modules
         ],
         "sentence_bert_config.json": {"max_seq_length": 12},
         "1_Pooling/config.json": pooling,

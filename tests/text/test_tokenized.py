@@ -98,6 +98,7 @@ IDS = [5, 6, 7, 8, 9, 10]
         (None, [-100, 6, *[-100] * 4], False),  # a masked model's token that was left as it is
         ("LlamaForCausalLM", [*[-100] * 5, 10], True),
         ("LlamaForCausalLM", [*IDS[1:], -100], False),
+        ("Gemma3ForConditionalGeneration", IDS, True),
         ("BertForMaskedLM", IDS, False),
     ],
 )
