@@ -24,7 +24,8 @@ _File = Path | bytes | bytearray | memoryview
 
 # Two threads may get the same PIL image, which reads its file on first use.
 _loading = Lock()
-os.register_at_fork(after_in_child=lambda: globals().update(_loading=Lock()))
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: globals().update(_loading=Lock()))
 
 
 def open_image(source: Any) -> Image.Image:

@@ -17,9 +17,8 @@ from fastnn_client import (
     predict,
     read_examples,
 )
-from fastnn_client._cli.gates import SCORE_NAMES
-from fastnn_client._cli.prediction_lines import prediction_line
 from fastnn_client._export.pretrained import load_model
+from fastnn_client._predictions.prediction_lines import encode_lines, prediction_record
 from fastnn_client._serving.resolve import serve_model
 from fastnn_client.processors import ImageClassificationProcessor, ObjectDetectionProcessor
 
@@ -105,8 +104,9 @@ def test_a_detector_with_ready_outputs(tmp_path):
     assert [[(one.label, one.box) for one in found] for found in results] == [
         [(example["labels"][0], example["boxes"][0])] for example in examples
     ]
-    assert report.metrics == pytest.approx(dict.fromkeys(SCORE_NAMES["detection"], 100))
-    line = json.loads(prediction_line({"source": "a.png", "image": "a.png"}, results[0], processor))
+    assert report.metrics == pytest.approx(dict.fromkeys(["map", "map_50", "map_75"], 100))
+    record = prediction_record(processor, {"source": "a.png", "image": "a.png"}, 0, results[0])
+    line = json.loads(encode_lines([record]))
     found = {"label": "red", "score": 1, "box": [2, 3, 12, 9], "label_id": 0}
     assert line == {"image": "a.png", "objects": [found], "width": 30, "height": 20}
 
