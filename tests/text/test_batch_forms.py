@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from text import tiny_checkpoints as tiny
 
 from fastnn_client import InputError, ModelSpec, TensorSpec
+from fastnn_client._values.version_record import VersionRecord
 from fastnn_client.processors import (
     EmbeddingProcessor,
     QuestionAnsweringProcessor,
@@ -209,6 +210,18 @@ def test_an_xlnet_is_still_padded_on_the_left(tmp_path):
     tiny.wordpiece_tokenizer(padding_side="left").save_pretrained(tmp_path)
     transformers.XLNetConfig().save_pretrained(tmp_path)
     assert TextClassificationProcessor.from_pretrained(tmp_path).padding_side == "left"
+
+
+def test_the_served_versions_labels_replace_a_checkpoints_but_not_the_users(tmp_path, caplog):
+    tiny.save_checkpoint(tmp_path, "BertForSequenceClassification", ["pos", "neg"])
+    record = VersionRecord(settings={"config.json": {"id2label": {"0": "neg", "1": "pos"}}})
+    spec = ModelSpec("m", ("1",), _parameters=(("fastnn_version_1", record.to_json()),))
+    client = SimpleNamespace(spec=spec, input_names={})
+    for kind in (TextClassificationProcessor, TokenizedProcessor):
+        assert kind.from_pretrained(tmp_path).for_model(client).target({"label": "pos"}) == 1
+        given = kind.from_pretrained(tmp_path, labels=["pos", "neg"])
+        assert given.for_model(client).target({"label": "pos"}) == 0
+    assert caplog.text.count("exported with neg, pos") == 2
 
 
 def scores_of(processor, results, examples):

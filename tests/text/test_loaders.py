@@ -79,7 +79,9 @@ def test_grouping_by_length_pads_less_and_says_who_is_where(processor):
     assert [rows[i] for i in range(21)] == processor.tokenizer(TEXTS)["input_ids"]
 
 
-@pytest.mark.parametrize(("context", "workers"), [("fork", 2), ("spawn", 1)])
+@pytest.mark.parametrize(
+    ("context", "workers"), [("fork", 2), pytest.param("spawn", 1, marks=pytest.mark.full)]
+)
 def test_workers_give_the_same_batches_even_from_a_generator(processor, context, workers):
     loader = processor.process_batch(
         iter(TEXTS), 4, num_workers=workers, multiprocessing_context=context
