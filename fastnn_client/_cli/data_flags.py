@@ -90,7 +90,7 @@ class DataFlags:
     ] = None
 
     def __post_init__(self) -> None:
-        from fastnn_client._files.streams import existing_path
+        from fastnn_client._files.byte_sources import existing_path
 
         existing_path(self.data)
         if self.limit is not None and self.limit < 1:
@@ -105,7 +105,7 @@ class DataFlags:
         keep: Sequence[str] = (),
     ) -> "CheckedExamples":
         from fastnn_client._cli.checked_examples import CheckedExamples
-        from fastnn_client._files.columns import ROLES_WITH_FLAGS
+        from fastnn_client._files.options import ROLES_WITH_FLAGS
         from fastnn_client._files.reading import FileExamples, read_examples
 
         flags = {role: getattr(self, f"{role}_column") for role in ROLES_WITH_FLAGS}

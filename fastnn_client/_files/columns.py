@@ -2,18 +2,13 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
+from fastnn_client._files.options import ReadOptions, column_flag
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.folding import fold
 from fastnn_client.processors._shared.file_columns import FileColumns
 
-if TYPE_CHECKING:
-    from fastnn_client._files.options import ReadOptions
-
 Roles = dict[str, int]  # the place of each role's column
-
-ROLES_WITH_FLAGS = ("text", "text_pair", "question", "context", "image", "label", "id")
 
 _SECOND_TEXT = "text_pair sentence2 sentence_b text2 text_b question2 hypothesis"
 _PAIRS = (
@@ -28,11 +23,6 @@ def name_key(name: str) -> str:
     return re.sub(r"[\s_\-]+", "", fold(name))
 
 
-def column_flag(role: str) -> str:
-    own_flag = role in ROLES_WITH_FLAGS
-    return f"--{role.replace('_', '-')}-column" if own_flag else f"--column {role}=NAME"
-
-
 def known_names(wanted: FileColumns, chosen: Mapping[str, str]) -> set[str]:
     """The keys of all the names that mark a row as the header."""
     names = " ".join(wanted.roles.values()).split()
@@ -41,15 +31,15 @@ def known_names(wanted: FileColumns, chosen: Mapping[str, str]) -> set[str]:
     return {name_key(name) for name in (*names, *chosen.values()) if not name.isdecimal()}
 
 
-def find_columns(names: Sequence[str], options: "ReadOptions") -> Roles:
+def find_columns(names: Sequence[str], options: ReadOptions) -> Roles:
     """Give each role's position among `names`, or say which flag would."""
     wanted, keys, found = options.wanted, list(map(name_key, names)), chosen_columns(names, options)
     if options.any_columns:
         return found
 
     def free(name: str) -> int | None:
-        places = [at for at, key in enumerate(keys) if key == name_key(name)]
-        places = [at for at in places if at not in found.values()]
+        key, taken = name_key(name), found.values()
+        places = [at for at, own in enumerate(keys) if own == key and at not in taken]
         if len(places) > 1:
             raise InputError(f"{len(places)} columns are called {name!r}, so give one's number")
         return places[0] if places else None
@@ -83,7 +73,7 @@ def find_extras(names: Sequence[str], wanted: FileColumns) -> Roles:
     return {field: places[name_key(field)] for field in wanted.extras if name_key(field) in places}
 
 
-def require_roles(found: Roles, names: Sequence[str], options: "ReadOptions") -> Roles:
+def require_roles(found: Roles, names: Sequence[str], options: ReadOptions) -> Roles:
     if missing := options.wanted.missing(found, options.needs_label):
         roles = " or ".join(map(options.wanted.role_name, missing))
         flags = " and ".join(map(column_flag, missing))
@@ -91,7 +81,7 @@ def require_roles(found: Roles, names: Sequence[str], options: "ReadOptions") ->
     return found
 
 
-def chosen_columns(names: Sequence[str], options: "ReadOptions") -> Roles:
+def chosen_columns(names: Sequence[str], options: ReadOptions) -> Roles:
     found = {role: position(names, own, column_flag(role)) for role, own in options.columns.items()}
     if len(set(found.values())) < len(found):
         raise InputError("one column was named for two purposes")

@@ -3,24 +3,21 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from fastnn_client._files.columns import column_flag
-from fastnn_client._files.streams import COMPRESSED_SUFFIXES, STDIN, open_bytes, save_stdin
+from fastnn_client._files.byte_sources import COMPRESSED_SUFFIXES, STDIN, open_bytes, save_stdin
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.folding import fold
 from fastnn_client.processors._shared.file_columns import CellReader, FileColumns
 from fastnn_client.processors._table import TASKS, processor_class
 
+ROLES_WITH_FLAGS = ("text", "text_pair", "question", "context", "image", "label", "id")
+
 # For a task that states no columns, these names only help to find a table's header.
 _ANY_COLUMNS = FileColumns(
-    inputs={"text": "text"},
-    label="label",
-    optional=("text", "label"),
-    whole_row=True,
-    keep_spaces=True,
+    inputs={"text": "text"}, label="label", optional=("text",), whole_row=True, keep_spaces=True
 )
 
 
@@ -43,13 +40,14 @@ class ReadOptions:
     sheet: str | None
     frame: Any = None  # a DataFrame, given in place of a file
     stated_rows: int = 0  # set by a reader whose format says how many there are
-    _notes: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
+        self._notes: set[str] = set()
         self.processor = processor_class(self.task)
         self.any_columns = self.processor.file_columns is None
         self.wanted = wanted = self.processor.file_columns or _ANY_COLUMNS
-        self.needs_label = bool(self.labels and wanted.label and "label" not in wanted.optional)
+        optional = self.any_columns or "label" in wanted.optional
+        self.needs_label = bool(self.labels and wanted.label) and not optional
         alias = {wanted.label_role: "label"}
         self.columns = {alias.get(role, role): str(name) for role, name in self.columns.items()}
         for role in self.columns:
@@ -102,6 +100,11 @@ class ReadOptions:
         if self.columns:
             flags = " and ".join(map(column_flag, self.columns))
             raise self.error(f"{flags} cannot apply to {kind}; for a table, pass --format csv")
+
+
+def column_flag(role: str) -> str:
+    own_flag = role in ROLES_WITH_FLAGS
+    return f"--{role.replace('_', '-')}-column" if own_flag else f"--column {role}=NAME"
 
 
 @contextmanager

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fastnn_client._files.arrow_files import read_arrow
+from fastnn_client._files.byte_sources import existing_path
 from fastnn_client._files.conll import read_conll
 from fastnn_client._files.formats import detect_format
-from fastnn_client._files.json_layouts import read_json
+from fastnn_client._files.json_files import read_json
 from fastnn_client._files.options import ReadOptions
 from fastnn_client._files.records import Example
 from fastnn_client._files.single_inputs import read_media, read_plain_text
 from fastnn_client._files.spreadsheets import read_frame, read_workbook
-from fastnn_client._files.streams import existing_path
 from fastnn_client._files.tables import read_table
 from fastnn_client._values.errors import InputError
 
@@ -54,17 +54,15 @@ def read_examples(
 ) -> Iterable[dict[str, Any]]:
     """Read a dataset as the examples that `predict` and `evaluate` take.
 
-    It reads CSV and TSV, JSON and JSON Lines, SQuAD, COCO, CoNLL columns and plain text, also
-    compressed; Parquet, Excel workbooks and `save_to_disk` folders; and images or clips, alone or
-    in a folder. Each option left out is told from the content.
+    It reads CSV, TSV, JSON, SQuAD, COCO, CoNLL columns and plain text, also compressed; Parquet,
+    xlsx and `save_to_disk` folders; and images or clips. Options left out are detected.
 
     Args:
         path: A file, a folder, `-` for standard input, or a pandas DataFrame.
         task: What the examples are for, such as `text-classification`, or `module:Class`.
         labels: `True` makes an example without a label an error, and `False` ignores labels.
         format: `json`, `csv`, `conll`, `text`, `parquet`, `xlsx`, `dataset` or `media`.
-        columns: A column's name, or its number from 1, for any of the task's roles, such as
-            `text`, `label` and `id`.
+        columns: A column's name, or its number from 1, for a role such as `text` or `label`.
         label_map: The model's name for each label that the file calls something else.
         separator: The character between a table's cells.
         header_row: Whether a table's first row holds the names of its columns.

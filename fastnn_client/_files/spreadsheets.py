@@ -2,11 +2,12 @@
 
 import warnings
 from collections.abc import Iterator
+from itertools import count
 from typing import Any
 
 from fastnn_client._files.lines import Row
 from fastnn_client._files.options import ReadOptions
-from fastnn_client._files.records import Example, Record, read_records
+from fastnn_client._files.records import Example, read_records
 from fastnn_client._files.tables import read_grid
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.extras import require_extra
@@ -44,10 +45,6 @@ def _sheet_rows(options: ReadOptions) -> Iterator[Row]:
 
 
 def read_frame(options: ReadOptions) -> Iterator[Example]:
-    return read_records(_frame_records(options), options)
-
-
-def _frame_records(options: ReadOptions) -> Iterator[Record]:
     frame = options.frame
     if named := [name for name in frame.index.names if name is not None and name not in frame]:
         frame = frame.reset_index(named)
@@ -57,12 +54,13 @@ def _frame_records(options: ReadOptions) -> Iterator[Record]:
     for start in range(0, len(frame), 4096):
         part = frame.iloc[start : start + 4096]
         rows = part.astype(object).where(part.notna(), None).to_numpy().tolist()
-        for number, row in enumerate(rows, start + 1):
-            yield f"DataFrame, row {number}", dict(zip(names, map(_plain, row), strict=True))
+        sources = (f"DataFrame, row {number}" for number in count(start + 1))
+        fields = (dict(zip(names, map(_plain, row), strict=True)) for row in rows)
+        yield from read_records(zip(sources, fields, strict=False), options)
 
 
 def _plain(cell: Any) -> Any:
-    """A cell without numpy's types, in which `read_parquet` gives lists."""
+    """A cell without numpy's types, as `pandas.read_parquet` gives arrays for lists."""
     if isinstance(cell, dict):
         return {key: _plain(value) for key, value in cell.items()}
     if getattr(cell, "dtype", None) == "O":

@@ -8,13 +8,7 @@ from typing import Any
 
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.folding import fold
-from fastnn_client.processors._shared.cells import (
-    clean_text,
-    exact_text,
-    number,
-    shown,
-    written_list,
-)
+from fastnn_client.processors._shared import cells
 
 ID_NAMES = "id idx uid guid qid example_id question_id pair_id image_id"
 TEXT_NAMES = "text sentence review tweet comment content document utterance message body input"
@@ -96,16 +90,16 @@ class CellReader:
     def label(self, label: object) -> Any:
         """One label, checked, and renamed if the caller asked for that."""
         if isinstance(label, str):
-            label = unicodedata.normalize("NFKC", clean_text(label, "label"))
+            label = unicodedata.normalize("NFKC", cells.clean_text(label, "label"))
         elif isinstance(label, float):
-            number(label, "label")
+            cells.number(label, "label")
         elif not isinstance(label, int):
-            raise InputError(f"a label should be a name or a number, not {shown(label)}")
+            raise InputError(f"a label should be a name or a number, not {cells.shown(label)}")
         return self.label_map.get(fold(str(label)), label) if self.label_map else label
 
     def labels(self, cell: object) -> Any:
         """One label, or a list of them."""
-        several = written_list(cell) if isinstance(cell, str) else cell
+        several = cells.written_list(cell) if isinstance(cell, str) else cell
         if isinstance(several, list):
             return [self.label(item) for item in several]
         return self.label(cell)
@@ -116,7 +110,7 @@ class CellReader:
             cell = cell.get("bytes") or cell.get("path")
         if isinstance(cell, bytes):
             return cell
-        name = exact_text(cell, f"{what}'s path").strip()
+        name = cells.exact_text(cell, f"{what}'s path").strip()
         spellings = name, name.replace("\\", "/")
         for path in (folder / spelling for folder in self.folders for spelling in spellings):
             try:
@@ -125,6 +119,6 @@ class CellReader:
             except OSError:  # a name too long for the file system, say
                 continue
         raise InputError(
-            f"there is no {what} {shown(name)} in {self.folders[0]}; "
+            f"there is no {what} {cells.shown(name)} in {self.folders[0]}; "
             f"name their folder with --{'image' if what == 'image' else 'media'}-folder"
         )
