@@ -37,9 +37,8 @@ class RowReader:
         cells, texts, tidy = self._parse(text, width, padded=False)
         if not tidy and ' "' in text and self.separator != " ":
             cells, texts, tidy = self._parse(text, width, padded=True)
-        if not width:
-            self._strays += not tidy
-            self._escaped += tidy * (500 if number == 1 else '"' in "".join(cells))
+        self._strays += not tidy
+        self._escaped += tidy * (500 if number == 1 else '"' in "".join(cells))
         several = len(texts) > 1
         fits = not width or (len(cells) >= width and not any(cells[width:]))
         as_csv = fits and (tidy or several)
@@ -67,11 +66,11 @@ class RowReader:
         lines = self._look_ahead(texts, width or 100)
         reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=padded, strict=True)
         try:
-            cells, whole = next(reader), "".join(texts)
+            cells, whole, at = next(reader), "".join(texts), 0
         except csv.Error:
             return [], [first], False
         escaped = ('"' + cell.replace('"', '""') + '"' for cell in cells if '"' in cell)
-        return cells, texts, all(cell in whole for cell in escaped)
+        return cells, texts, all((at := whole.find(cell, at)) >= 0 for cell in escaped)
 
     def _look_ahead(self, texts: list[str], cells: int) -> Iterator[str]:
         """Add the next lines to `texts`, while they could belong to one row of so many cells."""
