@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from typing_extensions import Self, Unpack
 
 from fastnn_client._clients import send
-from fastnn_client._clients.base import BaseClient
+from fastnn_client._clients.base_client import BaseClient
 from fastnn_client._clients.futures import Callback, notify
 from fastnn_client._clients.generations import (
     AsyncGeneration,

@@ -10,7 +10,7 @@ import torch
 from typing_extensions import Self, Unpack
 
 from fastnn_client._clients import send
-from fastnn_client._clients.base import BaseClient
+from fastnn_client._clients.base_client import BaseClient
 from fastnn_client._clients.futures import Callback, start_future
 from fastnn_client._clients.generations import Generation, SpeechSource, TextSource, complete_each
 from fastnn_client._clients.mapping import OrderedMap, map_batches
@@ -96,7 +96,7 @@ class FastNNClient(BaseClient):
 
         Args:
             batches: A DataLoader or any iterable. It is read at most `concurrency + 1` ahead.
-            concurrency: Requests in flight. Left out, two for each instance of the model, 4 to 32.
+            concurrency: Requests in flight. Left out, it is found from the throughput.
             **options: `timeout`, for each batch, `outputs` and `parameters`.
         """
         call = self._call(options)

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from fastnn_client._values.call_options import Call
-from fastnn_client._values.call_options import Parameters as Parameters
+from fastnn_client._values.call_options import Call, Parameters
 from fastnn_client._values.datatypes import Array
 from fastnn_client._values.spec import ModelSpec
 

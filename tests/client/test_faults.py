@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -118,19 +119,22 @@ def test_map_and_evaluate_ride_out_a_restart(connectors, server, outage, ending,
     clients = [c(server, "rows", shared_memory=on) for c in connectors for on in (False, True)]
     batches = [torch.tensor([[index, -3]]) for index in range(60)]
     seen = [[] for _ in clients]
+    killed = threading.Event()  # every run waits for it after its first result
 
     class Agreement:
         right = 0
 
         def update(self, outputs, target):
             self.right += int(outputs[0, 0] == target)
+            killed.wait(60)
 
         def compute(self):
             return self.right
 
     def run(client, results):
-        for out in client.map(batches):
+        for out in client.map(batches, concurrency=4):
             results.append(int(out.x_out[0, 0]))
+            killed.wait(60)
 
     pairs = [(batch, torch.tensor([index])) for index, batch in enumerate(batches)]
     with ThreadPoolExecutor(9) as threads, FastNNClient(server.http_url, "rows") as scorer:
@@ -141,7 +145,7 @@ def test_map_and_evaluate_ride_out_a_restart(connectors, server, outage, ending,
         )
         eventually(lambda: all(seen))
         os.kill(server.pid, ending)
-        assert not any(len(results) == 60 for results in seen)
+        killed.set()
         time.sleep(outage or 1.5 * (ending == signal.SIGTERM))
         server.start()
         assert [run.result() for run in runs] == [None] * 8
