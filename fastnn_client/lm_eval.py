@@ -68,7 +68,10 @@ class TritonLM(TemplateLM):  # type: ignore[misc]
         super().__init__()
         self.client, self.generation_client = client, generation_client or client
         self._checkpoint = checkpoint
-        self._options = {"max_length": max_length, "trust_remote_code": trust_remote_code}
+        self._options: dict[str, Any] = {
+            "max_length": max_length,
+            "trust_remote_code": trust_remote_code,
+        }
         self._concurrency, self._batch_tokens, self._progress = concurrency, batch_tokens, progress
 
     @classmethod
