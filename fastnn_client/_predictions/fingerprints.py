@@ -61,7 +61,7 @@ _encode = json.JSONEncoder(default=_stand_in, skipkeys=True, check_circular=Fals
 
 
 def _short_form(value: Any) -> Any:
-    """A value whose `ascii` tells its content. JSON serves for all, but takes five times as long."""
+    """A value whose `ascii` tells its content. JSON serves for all, but is slower."""
     kind = type(value)
     if kind in _SIMPLE or (kind is list and value and type(value[0]) in _SIMPLE):
         return value
@@ -105,8 +105,8 @@ def processor_options(processor: Processor[Any], *, whole: bool = False) -> dict
             (dict(value) if isinstance(value, Mapping) else {}) if is_keywords else {name: value}
         )
     options = {}
-    for name, value in kept.items():
-        value = getattr(value, "names", value)  # a model's labels
+    for name, given in kept.items():
+        value = getattr(given, "names", given)  # a model's labels
         if _is_plain(value) and not (_SECRET.search(name) and isinstance(value, str | Mapping)):
             options[name] = _without_secrets(json.loads(_encode(value)))
         elif whole and not _SECRET.search(name):
