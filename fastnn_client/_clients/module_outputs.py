@@ -17,18 +17,23 @@ class ModuleOutputs(ModelOutput):
     Anything else, such as `model_version` or `as_numpy`, comes from the `Outputs` in `served`.
     """
 
+    def __init__(self, values: Any = ()) -> None:
+        OrderedDict.__init__(self, values)
+
     def __setitem__(self, name: str, value: Any) -> None:
         # The base class sets an attribute too, so an output named `values` would hide the method.
         OrderedDict.__setitem__(self, name, value)
 
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, str) and key not in self and "served" in vars(self):
+        if isinstance(key, int | slice):
+            return self.to_tuple()[key]
+        if key not in self and "served" in vars(self):
             return self.served[key]  # its error lists the outputs
-        return super().__getitem__(key)
+        return OrderedDict.__getitem__(self, key)
 
     def __getattr__(self, name: str) -> Any:
         if name in self or name == "loss":
-            return self.get(name)
+            return OrderedDict.get(self, name)
         if name.startswith("_") or "served" not in vars(self):
             raise AttributeError(name)
         return getattr(self.served, name)

@@ -8,8 +8,8 @@ import torch
 
 from fastnn_client._export import shapes
 from fastnn_client._export.cache_folder import announce
-from fastnn_client._export.formats import Format, quietly
 from fastnn_client._export.signature import Batch, Flattened, Port
+from fastnn_client._export.writers import Format, quietly
 from fastnn_client._values.errors import FastNNError, InputError
 
 # Allowed differences, as a share of an output's largest value.

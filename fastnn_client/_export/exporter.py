@@ -14,13 +14,13 @@ from fastnn_client._export import in_memory
 from fastnn_client._export.cache_folder import announce
 from fastnn_client._export.config import read_config
 from fastnn_client._export.conversion import convert
-from fastnn_client._export.formats import FORMATS, quietly
 from fastnn_client._export.origin import Origin, find_origin
 from fastnn_client._export.pretrained import load_weights, without_load_report
 from fastnn_client._export.publishing import describe, next_version, publish
-from fastnn_client._export.records import keep_checkpoint, save_record
 from fastnn_client._export.signature import Flattened
 from fastnn_client._export.task_outputs import flatten_for_task
+from fastnn_client._export.version_folder import keep_checkpoint, save_record
+from fastnn_client._export.writers import FORMATS, quietly
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.extras import require_extra
 from fastnn_client._values.version_record import CHECKPOINT_FOLDER, FORMAT_VERSION, VersionRecord
@@ -80,21 +80,21 @@ def export_model(
         raise InputError(f"max_batch_size is 0 or more, not {max_batch_size}")
     # A model in memory that has other labels by now takes only its tokenizer from its origin.
     origin: Origin | None
-    same: Origin | None
+    saved_as: Origin | None
     if isinstance(model, torch.nn.Module):
         model = in_memory.unwrapped(model)
         if example is None and not in_memory.is_transformers(model):
             raise InputError("exporting a module needs a batch that it takes: pass example=")
         origin = in_memory.origin_of(model)
-        same = origin if origin and in_memory.has_labels_of(model, origin) else None
+        saved_as = origin if origin and in_memory.has_labels_of(model, origin) else None
         task = check_task(task) if task else in_memory.task_of(model, origin, example)
     elif isinstance(model, str | os.PathLike):
-        origin = same = find_origin(model)
+        origin = saved_as = find_origin(model)
         task = origin.export_task(task)
     else:
         raise InputError(f"a {type(model).__name__} is neither a torch module nor a checkpoint")
     if name is None:
-        name = same.model_name if same else type(model).__name__.strip("_").lower()
+        name = saved_as.model_name if saved_as else type(model).__name__.strip("_").lower()
     if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
         raise InputError(f"'{name}' cannot name a model: use letters, digits, '_', '-' and '.'")
     folder = Path(repository).expanduser() / name
@@ -105,8 +105,8 @@ def export_model(
     record = VersionRecord(
         format=FORMAT_VERSION,
         task=task and (processor_class(task).task or task),
-        checkpoint=same.checkpoint if same else None,
-        revision=same.commit if same else None,
+        checkpoint=saved_as.checkpoint if saved_as else None,
+        revision=saved_as.commit if saved_as else None,
     )
 
     announce(f"Exporting {record.checkpoint or name} as {FORMATS[format].file} and checking it")
@@ -126,18 +126,7 @@ def export_model(
                 make_example = recipe.dummy_inputs if recipe.auto_class else dummy_main_input
                 example, usual_axes = make_example(module, checkpoint)
                 free_axes = usual_axes if free_axes is None else free_axes
-            if recipe.auto_class:
-                flattened = flatten_for_task(
-                    module,
-                    recipe.wrap(module, checkpoint).eval(),
-                    example,
-                    usual=recipe.outputs,
-                    asked=output_names,
-                    earlier=[port.name for port in read_config(folder).output],
-                )
-            else:
-                flattened = Flattened(module, example)
-                flattened.keep(output_names or flattened.tensor_outputs)
+            flattened = _flatten(module, recipe, checkpoint, example, output_names, folder)
         else:
             flattened = Flattened(module, example).keep(output_names)
         converted = convert(
@@ -148,6 +137,24 @@ def export_model(
         described = describe(FORMATS[format].backend, converted, max_batch_size)
         publish(files, described, record, folder, version)
     return folder
+
+
+def _flatten(
+    model: torch.nn.Module,
+    recipe: ExportRecipe,
+    checkpoint: str | None,
+    example: object,
+    asked: Sequence[str] | None,
+    folder: Path,
+) -> Flattened:
+    if not recipe.auto_class:
+        flattened = Flattened(model, example)
+        return flattened.keep(asked or flattened.tensor_outputs)
+    wrapper = recipe.wrap(model, checkpoint).eval()
+    earlier = [port.name for port in read_config(folder).output]
+    return flatten_for_task(
+        model, wrapper, example, usual=recipe.outputs, asked=asked, earlier=earlier
+    )
 
 
 def _load(origin: Origin, task: str, format: str, trust_remote_code: bool) -> torch.nn.Module:

@@ -49,7 +49,8 @@ def task_of(model: Any, origin: Origin | None, example: object) -> str | None:
                 Flattened(module, dummy_tokens(module, None)[0])
                 return task
             # Whoever gives an example expects the model's own outputs, and no others instead.
-            if set(recipe.outputs) & set(Flattened(module, example).available):
+            own = Flattened(module, example).available
+            if set(recipe.outputs) & set(own) or recipe.wrap(module, None) is module:
                 return task
     return None
 

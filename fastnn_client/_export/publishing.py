@@ -22,8 +22,8 @@ from fastnn_client._export.config import (
     write_config,
 )
 from fastnn_client._export.conversion import Converted
-from fastnn_client._export.records import set_records, version_records
 from fastnn_client._export.signature import Port
+from fastnn_client._export.version_folder import set_records, version_records
 from fastnn_client._values.config_keys import CHECKPOINT_PARAMETER, FORMAT_PARAMETER, TASK_PARAMETER
 from fastnn_client._values.errors import FastNNError, InputError
 from fastnn_client._values.version_record import FORMAT_VERSION, VersionRecord

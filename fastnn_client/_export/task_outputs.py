@@ -47,11 +47,9 @@ def flatten_for_task(
             if left_out := [name for name in names if name not in earlier]:
                 announce(f"Leaving out {', '.join(left_out)}, which the other versions lack")
             return module.keep(earlier)
-    if not names:
-        raise InputError(
-            f"on this example the model gives {modules[-1].available}, and its task needs "
-            f"{usual[0]}: leave out example=, or choose with output_names"
-        )
+    if not names:  # a subclass that returns a tuple, or has names of its own
+        fits = wrapper is model and len(modules[0].available) == len(usual)
+        return modules[0].keep(usual if fits else None)
     return modules[-1].keep(names)
 
 

@@ -20,7 +20,7 @@ from fastnn_client._export.config import (
     write_config,
 )
 from fastnn_client._export.origin import find_origin
-from fastnn_client._export.records import set_records, version_records
+from fastnn_client._export.version_folder import set_records, version_records
 from fastnn_client._values.config_keys import CHECKPOINT_PARAMETER, FORMAT_PARAMETER, TASK_PARAMETER
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.version_record import VersionRecord, read_record

@@ -24,7 +24,7 @@ from fastnn_client._export.origin import (
     plain_name,
     tasks_of,
 )
-from fastnn_client._export.records import set_records, version_records
+from fastnn_client._export.version_folder import set_records, version_records
 from fastnn_client._serving.distribution import check_platform
 from fastnn_client._serving.interpreters import find_interpreter
 from fastnn_client._serving.local import COMPLETE_CONFIGS, LocalTriton

@@ -22,10 +22,9 @@ def transformers_loss(
     loss: torch.Tensor
     if "start_logits" in outputs and "start_positions" in inputs:
         positions = inputs["start_positions"], inputs["end_positions"]
-        loss = losses["ForQuestionAnswering"](
-            outputs["start_logits"], outputs["end_logits"], *positions
-        )
-        return loss
+        both = outputs["start_logits"], outputs["end_logits"]
+        spans: torch.Tensor = losses["ForQuestionAnswering"](*both, *positions)
+        return spans
     if "logits" not in outputs or "labels" not in inputs:
         return None
     logits, labels = outputs["logits"].float(), inputs["labels"]

@@ -203,6 +203,16 @@ def test_a_tasks_added_output_gives_way_to_what_the_user_asks(tmp_path, options,
     assert outputs_of(export_model(model, tmp_path, format="torchscript", **options)) == outputs
 
 
+def test_a_model_that_returns_a_tuple_gets_its_tasks_names(tmp_path):
+    class OwnForSequenceClassification(hf.BertForSequenceClassification):
+        def forward(self, input_ids):
+            return (super().forward(input_ids).logits,)
+
+    model = OwnForSequenceClassification(hf.BertConfig(**TEXT))
+    folder = export_model(model, tmp_path, example=padded_batch(IDS), format="torchscript")
+    assert outputs_of(folder) == ["logits"]
+
+
 def test_one_output_is_never_passed_off_as_another(tmp_path):
     with pytest.raises(InputError, match="and no pooled_cls"):
         export_model(MODELS["embedding"][0](), tmp_path, output_names=["states", "pooled_cls"])

@@ -128,6 +128,12 @@ def test_a_scripted_module_exports_to_onnx(tmp_path):
     assert dims(folder) == {"input": [4], "output": [2]}
 
 
+def test_an_operator_that_the_older_exporter_lacks_is_exported_quietly(tmp_path, capfd):
+    folder = export_model(Function(torch.diff), tmp_path, example=torch.rand(2, 4), free_axes={})
+    assert dims(folder) == {"x": [4], "output": [3]}
+    assert not capfd.readouterr().out
+
+
 def test_free_axes_are_found_or_named(tmp_path):
     model = nn.Sequential(nn.Conv2d(3, 2, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     example = torch.rand(2, 3, 8, 8)

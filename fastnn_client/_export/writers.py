@@ -9,6 +9,7 @@ from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -183,7 +184,13 @@ def quietly() -> Iterator[None]:
     disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(), redirect_stderr(io.StringIO()), torch.no_grad():
+        with (
+            warnings.catch_warnings(),
+            redirect_stderr(io.StringIO()),
+            # When the older exporter fails, this prints the whole graph to stdout, from C++.
+            mock.patch.object(torch._C, "_jit_onnx_log", create=True),
+            torch.no_grad(),
+        ):
             warnings.simplefilter("ignore")
             yield
     finally:
