@@ -60,6 +60,7 @@ def test_serves_only_what_was_asked_on_loopback_and_leaves_nothing():
             index = client.get_model_repository_index().models
         assert {model.name: model.state for model in index if model.state} == {"simple": "READY"}
         assert {model.name for model in index} == {
+            "asr",
             "simple",
             "distilbert-squad",
             "llm",
