@@ -37,6 +37,7 @@ _TOKEN_COLUMNS = ("input_ids", "attention_mask")
 _LOGITS = ("logits", "context_logits")
 # The most logits for one request, unless a single row has more.
 _REPLY_LOGITS_BYTES, _SERVER_LOGITS_BYTES = 256 * 2**20, 2**30
+_IS_AN_ENCODER = "is an encoder: it sees the tokens that it should predict, so it has no perplexity"
 _IGNORED_LABEL = -100
 _UNSTATED_LENGTH = 2048  # as in lm-evaluation-harness
 # TensorRT-LLM scores a prompt only on the way to generating a token.
@@ -111,10 +112,7 @@ class _CausalExport(ExportRecipe):
         # BERT and its kin also load as causal models, but then still read in both directions.
         is_bert = hasattr(model.config, "type_vocab_size")
         if is_bert and not getattr(model.config, "is_decoder", True):
-            raise InputError(
-                f"{model.name_or_path or 'the model'} is an encoder: it sees the tokens that it "
-                "should predict, so it has no perplexity"
-            )
+            raise InputError(f"{model.name_or_path or 'the model'} {_IS_AN_ENCODER}")
         return _TokenScorer(model)
 
     def loss(
@@ -194,6 +192,8 @@ class LanguageModelingProcessor(TextProcessor[Likelihood]):
     @classmethod
     def _load(cls, checkpoint: str | os.PathLike[str], trust_remote_code: bool) -> tuple[Any, Any]:
         tokenizer, config = super()._load(checkpoint, trust_remote_code)
+        if any(name.endswith("ForMaskedLM") for name in config.architectures or ()):
+            raise InputError(f"{os.fspath(checkpoint)} {_IS_AN_ENCODER}")
         # A perplexity depends on the window, so this takes the harness's: the config's limit first.
         limit = position_limit(config.get_text_config()) or token_limit(tokenizer)
         tokenizer.model_max_length = limit or _UNSTATED_LENGTH
@@ -223,7 +223,8 @@ class LanguageModelingProcessor(TextProcessor[Likelihood]):
             fitted.max_batch_rows = 1  # TensorRT-LLM takes no padding, and batches by itself
             fitted.pad_widths = ()
         logits_bytes = _SERVER_LOGITS_BYTES if fitted._scored_by_server else _REPLY_LOGITS_BYTES
-        fitted.max_batch_tokens = logits_bytes // (4 * self._vocabulary)
+        most_tokens = logits_bytes // (4 * self._vocabulary)
+        fitted.max_batch_tokens = min(most_tokens, self.max_batch_tokens or most_tokens)
         fitted._check_overlap()
         return fitted
 

@@ -186,10 +186,12 @@ def test_a_bad_example_is_named(processor, example, message):
         list(processor.process_batch(["fine", example]))
 
 
-def test_an_encoder_is_not_exported_as_a_causal_model(tmp_path):
+def test_an_encoder_is_not_taken_for_a_causal_model(tmp_path):
     save_checkpoint(tmp_path / "bert", "BertForMaskedLM")
     with pytest.raises(InputError, match="sees the tokens"):
         export_model(tmp_path / "bert", tmp_path / "out", task="language-modeling")
+    with pytest.raises(InputError, match="sees the tokens"):
+        LanguageModelingProcessor.from_pretrained(tmp_path / "bert")
 
 
 @pytest.mark.full
