@@ -45,11 +45,10 @@ def task_of(model: Any, origin: Origin | None, example: object) -> str | None:
         if example is None and recipe.dummy_inputs is not dummy_tokens:
             return task
         with for_inference(model) as module, suppress(InputError):
-            if example is None:  # by its name, a class that needs more may pass for a text encoder
-                Flattened(module, dummy_tokens(module, None)[0])
-                return task
-            # Whoever gives an example expects the model's own outputs, and no others instead.
-            own = Flattened(module, example).available
+            # By its name, a class that needs more than tokens may pass for a text encoder.
+            batch = dummy_tokens(module, None)[0] if example is None else example
+            # Unless a task is named, the model's own outputs are not replaced by others.
+            own = Flattened(module, batch).available
             if set(recipe.outputs) & set(own) or recipe.wrap(module, None) is module:
                 return task
     return None

@@ -23,7 +23,7 @@ MODELS = {
     "spans": ("BertForQuestionAnswering", None),
 }
 CAUSAL = {"gpt": hf.GPT2LMHeadModel, "llama": hf.LlamaForCausalLM}
-OUTPUTS = {"gpt": ["logits"]}  # the other gives only each token's log-probability
+TASKS = {"llama": "language-modeling"}  # it gives each token's log-probability, the other logits
 SIZES = {
     "hidden_size": 16,
     "num_hidden_layers": 1,
@@ -40,7 +40,7 @@ def served(tmp_path_factory):
         export_model(root / name, root / "models")
     for name, kind in CAUSAL.items():
         local[name] = kind(kind.config_class(**SIZES, vocab_size=len(TOKENIZER))).eval()
-        export_model(local[name], root / "models", name=name, output_names=OUTPUTS.get(name))
+        export_model(local[name], root / "models", name=name, task=TASKS.get(name))
     with watched(LocalTriton(root / "models")) as server:
         clients = {name: FastNNClient(server.grpc_url, name) for name in local}
         yield {name: (local[name], clients[name].as_module()) for name in local}

@@ -235,8 +235,9 @@ def test_a_causal_model_suits_two_tasks(tmp_path):
     assert find_origin(folder).export_task() == "language-modeling"
     with pytest.raises(InputError, match="has no export for text-generation"):
         export_model(folder, tmp_path, task="text-generation")
-    own = export_model(model, tmp_path, example=padded_batch(IDS), format="torchscript")
-    assert outputs_of(own) == ["logits"]
+    for example in (None, padded_batch(IDS)):
+        own = export_model(model, tmp_path, example=example, format="torchscript")
+        assert outputs_of(own) == ["logits"]
 
 
 def test_a_cached_export_is_found_without_torch(exported):
