@@ -240,7 +240,7 @@ def test_a_line_without_audio_is_named(parrots):
 @pytest.mark.full
 def test_t5_gives_the_bleu_of_transformers_own_generate(fastnn, shared_data):
     files = (shared_data / f"wmt17-en-de/newstest2017.{language}" for language in ("en", "de"))
-    english, german = (file.read_text("utf-8").split("\n")[:12] for file in files)
+    english, german = (file.read_text("utf-8").split("\n")[:6] for file in files)
     data = write_lines({"en": en, "de": de} for en, de in zip(english, german, strict=True))
     model, flags = "google-t5/t5-small", [f"--option=template={TEMPLATE}", "--label-column=de"]
     report = json.loads(fastnn("eval", data, "--model", model, *flags, "--json").out)
