@@ -23,7 +23,6 @@ from fastnn_client import (
     InputError,
     InvalidRequest,
     ProtocolError,
-    ServerError,
     TransportError,
     write_wav,
 )
@@ -122,7 +121,7 @@ def test_a_published_streaming_recogniser(connect, parrots):
         with client.sequence() as steps:
             assert heard(steps.request(hear(4), timeout=20)) == 4
             assert heard(steps.request(hear(3), end=ends)) == 7
-    with pytest.raises(ServerError, match=r"use client.sequence\(\)"):
+    with pytest.raises(FastNNError, match=r"use client.sequence\(\)"):
         client.request(hear(1))
 
 
