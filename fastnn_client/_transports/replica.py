@@ -1,5 +1,6 @@
 """One server that holds the model: its connection, its health, and single attempts on it."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -144,6 +145,15 @@ class Replica:
                 raise  # Triton's words: it has just unloaded the model
             config = None
         spec = read_spec(name, metadata.plain, config and config.plain)
+        # An ensemble's own config does not show that a step takes sequences.
+        for step in _ensemble_steps(config):
+            with contextlib.suppress(*_NO_CONFIG):
+                shown = await self._read(
+                    Query("ModelConfig", {"name": step, "version": ""}), deadline
+                )
+                inner = read_spec(step, {"inputs": [], "outputs": []}, shown.plain)
+                if inner.stateful:
+                    spec = replace(spec, stateful=True, _sequence_id_type=inner._sequence_id_type)
         render = response_renderer(self.endpoint)
         return Description(spec, metadata.native, config and config.native, render)
 
@@ -187,3 +197,11 @@ class Replica:
             }
         )
         return f". {self.endpoint} has {', '.join(names) or 'no models'}"
+
+
+def _ensemble_steps(config: Answer | None) -> set[str]:
+    try:
+        steps = config.plain["ensemble_scheduling"]["step"] if config else ()
+        return {str(step["model_name"]) for step in steps}
+    except (KeyError, TypeError):
+        return set()

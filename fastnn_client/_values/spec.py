@@ -41,7 +41,7 @@ class ModelSpec:
         max_batch_size: The most rows in a request: 0 for a model without batching, `None` where
             the server does not show the config.
         decoupled: Whether it may answer a request any number of times.
-        stateful: Whether it takes its requests in sequences.
+        stateful: Whether it, or a step of an ensemble, takes its requests in sequences.
         instances: How many requests it runs at once.
     """
 
