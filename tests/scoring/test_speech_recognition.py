@@ -43,7 +43,7 @@ def noise(seconds, seed=0):
         ("sherpa", {}),
         ("sherpa_step", {}),
         ("wenet_step", {}),
-        ("wenet_streaming", {"streaming": True}),
+        ("wenet_streaming", {}),
     ],
 )
 def test_sherpa_and_wenet_offline_and_streaming(connect, name, options, protocol):
