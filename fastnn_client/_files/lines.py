@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import filterfalse, islice
 from math import inf
 from typing import TypeVar
 
@@ -16,55 +16,56 @@ Line = tuple[int, str]  # its number from 1, and its text with the line end
 Row = tuple[int, list[str]]  # the number of its first line, and its cells
 T = TypeVar("T", Line, Row)
 
-# Allowing more makes charset-normalizer misread half of all Windows-1252 tables.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "utf_16_le", "utf_16_be"]
-_BLOCK = 4096
+# Given more, such as UTF-16 without its mark, charset-normalizer misreads some files in these.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_INSIDE_CHARACTER = re.compile(rb"(?s).?[\xd8-\xdb]|..[\x80-\xbf]")  # of UTF-16, or of UTF-8
 
 
 def _encoding(options: ReadOptions) -> str:
     if options.encoding is None:
-        data = _telling_bytes(options)
-        allowed = _ENCODINGS if 0 in data else _ENCODINGS[:-2]  # a line end in UTF-16 has a zero
-        found = {m.encoding: str(m) for m in from_bytes(data, cp_isolation=allowed, threshold=inf)}
-        if not found:
+        match = from_bytes(
+            _first_block_beyond_ascii(options),
+            cp_isolation=_ENCODINGS,
+            steps=1,
+            chunk_size=1,  # choose by what decodes, as a dataset need not look like prose
+            threshold=inf,
+            preemptive_behaviour=False,  # a "charset=" in a dataset is data
+        ).best()
+        if match is None:
             raise options.error("it is not Unicode or Windows-1252 text; see --encoding")
-        # The match that shows lines and cells. `best()` takes some short UTF-8 files for UTF-16.
-        signs = {key: sum(map(t.count, "\r\n\t,")) - t.count("\0") ** 2 for key, t in found.items()}
-        options.encoding = max((name for name in allowed if name in found), key=signs.__getitem__)
-        if options.encoding == "cp1252":
+        options.encoding = match.encoding
+        if match.encoding == "cp1252":
             options.note("not Unicode, so read as Windows-1252 (cp1252); --encoding names another")
     return options.encoding
 
 
-def _telling_bytes(options: ReadOptions) -> bytes:
-    """The bytes around the first that is not ASCII, however late in the file that comes."""
+def _first_block_beyond_ascii(options: ReadOptions) -> bytearray:
     with options.open() as file:
-        first = block = file.read(_BLOCK)
-        while block and block.isascii():
-            block = file.read(_BLOCK)
-        sample, end = (block + file.read(_BLOCK + 1) if block else first), 2 * _BLOCK
-    while _BLOCK < end < len(sample) and _INSIDE_CHARACTER.match(sample, end - 2):
-        end -= 4
-    return sample[:end]
+        blocks = iter(lambda: file.read(4096), b"")
+        block = bytearray(next(filterfalse(bytes.isascii, blocks), b""))
+        while block[-1:] > b" " and (more := file.read(4)):  # so as not to end inside a character
+            block += more
+    return block
 
 
-def read_lines(options: ReadOptions, limit: int | None = None) -> Iterator[Line]:
-    """Yield the file's lines lazily, refusing one of more than `limit` bytes."""
+def read_lines(options: ReadOptions, limit: int | None = None, cut: bool = False) -> Iterator[Line]:
+    """Yield the file's lines lazily. One of more than `limit` bytes is refused, or else `cut`."""
     encoding, limit = _encoding(options), limit or limits.LINE_BYTES
     number, fenced = 0, False
     with options.open() as raw, io.TextIOWrapper(raw, encoding, "surrogateescape", "") as file:
         try:
             while line := file.readline(limit + 2):
                 number += 1
-                if len(line) > limit // 4 and len(line.rstrip("\r\n").encode()) > limit:
-                    problem = f"the line is longer than the limit of {limit:,} bytes"
-                    raise options.error(problem, number)
                 if not line.isascii():
                     if _UNDECODED.search(line):
                         raise UnicodeError
                     line = line.lstrip("\ufeff")  # joined files have one at each seam
+                if len(line) > limit // 4 and not cut and len(line.rstrip("\r\n").encode()) > limit:
+                    problem = f"the line is longer than the limit of {limit:,} bytes"
+                    raise options.error(problem, number)
+                if number <= 2 and line.count("\0") > len(line) / 4:
+                    problem = "it is full of zero bytes; for UTF-16 without a byte-order mark, pass"
+                    raise options.error(f"{problem} --encoding utf-16-le or utf-16-be", number)
                 if number == 1 and re.fullmatch(r"```\w*\s*", line):
                     fenced = True
                     options.note("skipped the Markdown code fence around the data")
@@ -86,11 +87,6 @@ def sample(numbered: Iterable[T]) -> list[T]:
 
 
 def first_characters(options: ReadOptions) -> str:
-    """The start of a file as loose text, without reading the whole of a long first line."""
-    with options.open() as raw, io.TextIOWrapper(raw, _encoding(options), "replace") as file:
-        try:
-            start = file.read(2**20)
-        except UnicodeError as error:
-            raise options.error(f"it is not {options.encoding}: {error}") from None
-    start = start.lstrip("\ufeff").split("\n", options.skip_lines)[-1]
-    return re.sub(r"\A```\w*\s*\n", "", start).lstrip()
+    """The start of a file, without reading the whole of a long first line."""
+    lines = sample(read_lines(options, 2**20, cut=True))
+    return "\n".join(text.rstrip("\r\n") for _, text in lines).lstrip()

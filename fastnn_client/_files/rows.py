@@ -1,13 +1,20 @@
 """Cuts lines into rows with `csv`, and copes with the quotes that it refuses."""
 
-import csv
 import re
 from collections.abc import Iterable, Iterator
+from importlib.util import find_spec, module_from_spec
 from itertools import tee
+from typing import Any
 
 from fastnn_client._files.lines import Line, Row
 from fastnn_client._files.options import ReadOptions
 from fastnn_client._values import limits
+
+# The parser behind `csv`, loaded anew so that raising its limit leaves the user's as it is.
+_SPEC: Any = find_spec("_csv")
+csv = module_from_spec(_SPEC)
+_SPEC.loader.exec_module(csv)
+csv.field_size_limit(limits.LINE_BYTES)
 
 _QUOTED = r'"([^"]*(?:""[^"]*)*)"'
 # Quotes around text whose own quotes were left as they are, or escaped with a backslash.
@@ -21,7 +28,6 @@ class RowReader:
         self.separator, self._options = separator, options
         self._strays = 0  # rows with a quote where no CSV writer puts one
         self._escaped = 0  # the evidence that a CSV writer made the file all the same
-        csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_BYTES))
 
     def rows(self, lines: Iterable[Line], width: int = 0) -> Iterator[Row]:
         (self._lines,) = tee(lines, 1)  # another `tee` of it looks ahead

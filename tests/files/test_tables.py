@@ -38,8 +38,7 @@ SAME = {
     "crlf": table().replace("\n", "\r\n"),
     "cr": table().replace("\n", "\r"),
     "utf-16": table(delimiter="\t").encode("utf-16"),
-    "utf-16 without a mark": table().encode("utf-16-le"),
-    "utf-16 big-endian": table().encode("utf-16-be"),
+    "utf-16 big-endian": ("\ufeff" + table()).encode("utf-16-be"),
     "utf-32": table().encode("utf-32"),
     "windows-1252": table().encode("cp1252"),
     "decomposed accents": unicodedata.normalize("NFD", table()),
@@ -128,9 +127,14 @@ def test_whatever_pandas_writes_comes_back_to_the_last_space(read, own_task, row
     assert [(row["left"], row["middle"], row["right"]) for row in found] == rows
 
 
-def test_a_cell_of_a_megabyte(read):
+def test_a_cell_of_a_megabyte_leaves_the_users_csv_limit_alone(read):
     text = 'a "long" line\n' * 80_000 + "end"
-    assert read(table([(text, "pos")])) == [{"text": text, "label": "pos"}]
+    before = csv.field_size_limit(1000)
+    try:
+        assert read(table([(text, "pos")])) == [{"text": text, "label": "pos"}]
+        assert csv.field_size_limit() == 1000
+    finally:
+        csv.field_size_limit(before)
 
 
 def test_glue_keeps_every_quote(read, caplog):
@@ -185,6 +189,27 @@ def test_guesses_are_logged(read, caplog, form, said):
 def test_an_accent_reads_right_wherever_it_lies(read, text, encoding, rows_before):
     content = "text,label\n" + "plain words,1\n" * rows_before + f"{text},1\n"
     assert read(content.encode(encoding))[-1]["text"] == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-32"])
+@pytest.mark.parametrize(
+    "text", ["é", "£5", "€€€€", "ÀÉÎÕÜ", "½ ¼ ±§", "# \x1b[0m", "charset=cp1252 é"]
+)
+def test_text_that_is_no_prose_keeps_its_encoding(read, text, encoding):
+    for count in (1, 2, 3):
+        found = read(
+            (f"{text}\n" * count).encode(encoding), task="language-modeling", format="text"
+        )
+        assert found == [{"text": text}] * count
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.conll", "a.txt"])
+def test_utf_16_without_a_mark_needs_the_flag(read, encoding, name):
+    for content in ("a\n", "\nab\n", table()):
+        with pytest.raises(InputError, match=f"{name}:[12]: .*--encoding utf-16-le or utf-16-be"):
+            read(content.encode(encoding), name, "token-classification")
+    assert read(table().encode(encoding), encoding=encoding) == CLEAN
 
 
 @pytest.mark.parametrize("shift", range(4))
