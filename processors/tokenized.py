@@ -265,6 +265,8 @@ class TokenizedProcessor(Processor[Outputs]):
         return [dict(zip(examples, values, strict=True)) for values in rows]
 
     def as_example(self, example: Any) -> Any:
+        if type(example) is dict:
+            return example
         # What a torch Dataset often gives: the tokenizer's output, and the label.
         if isinstance(example, tuple) and len(example) == 2 and isinstance(example[0], Mapping):
             return {**example[0], "labels": example[1]}
@@ -282,6 +284,9 @@ def _is_shifted(output: torch.Tensor, target: torch.Tensor) -> bool:
 
 
 def _only(result: Outputs) -> Any:
-    if len(result) != 1:
-        raise InputError(f"the model gives {', '.join(result)}: choose one with output=...")
-    return next(iter(result.values()))
+    try:
+        (output,) = result.values()
+    except ValueError:
+        message = f"the model gives {', '.join(result)}: choose one with output=..."
+        raise InputError(message) from None
+    return output

@@ -189,5 +189,5 @@ class Changes:
 def _verdict_pairs(outcomes: Sequence[Outcome]) -> Iterator[tuple[str, Verdict, Verdict]]:
     for outcome in outcomes:
         others = outcome.other.verdicts if outcome.other else ()
-        for (source, ours), (_, theirs) in zip(outcome.verdicts, others, strict=False):
-            yield source, ours, theirs
+        for (source, ours), (same, theirs) in zip(outcome.verdicts, others, strict=False):
+            yield source or same, ours, theirs

@@ -21,7 +21,7 @@ class Outcome:
     """An example or a batch, ready to be scored. Ranks send these to each other.
 
     Attributes:
-        verdicts: Each after its example's name.
+        verdicts: Each after its example's name, which only a wrong one is sure to have.
         lines: What the file of predictions still lacks of it.
         other: The same example's outcome with the model that this one is compared against.
     """
@@ -127,5 +127,6 @@ class ExampleScorer:
         except InputError:
             with blame(example, index):
                 raise
-        named = ((name_example(example, index), verdict),) if verdict else ()
+        name = name_example(example, index) if verdict and verdict.error > 0 else ""
+        named = ((name, verdict),) if verdict else ()
         return Outcome(result, target, self._fingerprint(example), named)

@@ -9,7 +9,7 @@ from typing import Any
 from fastnn_client._clients.blocking import FastNNClient
 from fastnn_client._evaluation.batching import Batcher, Budget, Group, nbytes
 from fastnn_client._evaluation.dispatch import Answer, Job, prepare
-from fastnn_client._evaluation.garbage_collection import rare_full_collections
+from fastnn_client._evaluation.garbage_collection import rare_collections
 from fastnn_client._evaluation.sender import Sender, pin_version, require_blocking
 from fastnn_client._values.errors import InputError
 from fastnn_client.processors._shared.base import Processor
@@ -119,7 +119,7 @@ class Pipeline:
         batcher = Batcher(read, self.budget, lambda: self.sender.pacer.scale)
         jobs = map(self._job, batcher if self._batches else self._singly(read))
         answers = self.sender.send(jobs, self._describe, self._halve)
-        with rare_full_collections(), closing(answers):
+        with rare_collections(), closing(answers):
             for job, answer in answers:
                 if self._batches:
                     batcher.reply_bytes = nbytes(answer.outputs) / len(job.rows)

@@ -9,6 +9,7 @@ import numbers
 import os
 import re
 import zlib
+from array import array
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -63,8 +64,13 @@ _encode = json.JSONEncoder(default=_stand_in, skipkeys=True, check_circular=Fals
 def _short_form(value: Any) -> Any:
     """A value whose `ascii` tells its content. JSON serves for all, but is slower."""
     kind = type(value)
-    if kind in _SIMPLE or (kind is list and value and type(value[0]) in _SIMPLE):
+    if kind in _SIMPLE:
         return value
+    if kind is list and value and type(value[0]) in _SIMPLE:
+        try:
+            return zlib.crc32(array("q", value)) if type(value[0]) is int else value
+        except (TypeError, OverflowError):
+            return value
     if isinstance(value, int):
         return int(value)
     return (

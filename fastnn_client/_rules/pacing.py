@@ -8,8 +8,8 @@ from typing import NamedTuple
 _QUICK_SECONDS = 0.25  # a request that is answered sooner harms nobody by being too large
 _QUICK_CONCURRENCY = 8
 _LARGEST_SCALE = 64
-_LARGEST_REQUEST_BYTES = 32 * 2**20  # with its reply
-_MOST_BYTES_IN_FLIGHT = 256 * 2**20
+_LARGEST_REQUEST_BYTES = 16 * 2**20  # with its reply
+_MOST_BYTES_IN_FLIGHT = 128 * 2**20
 _TRIAL_REQUESTS = 6
 _TRIAL_SECONDS = 0.1
 _WORTHWHILE_GAIN = 1.1
