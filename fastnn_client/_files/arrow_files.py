@@ -4,36 +4,25 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from fastnn_client._files.columns import find_columns, find_extras, position
+from fastnn_client._files.columns import find_columns, position
 from fastnn_client._files.options import ReadOptions, errors_at
-from fastnn_client._files.records import Example, read_records
-from fastnn_client._values.errors import InputError
+from fastnn_client._files.records import Example, read_rows
 from fastnn_client._values.extras import require_extra
 
 _BATCH_ROWS = 64  # few, as a row may hold an image
 
 
 def read_arrow(options: ReadOptions) -> Iterator[Example]:
-    kind = "saved dataset" if options.file.is_dir() else "Parquet file"
-    require_extra("parquet", f"Reading a {kind}", "pyarrow")
-    from pyarrow import ArrowException
-
-    path, rows = str(options.path), (_saved if options.file.is_dir() else _parquet)(options)
-    records = ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
-    try:
-        yield from read_records(records, options)
-    except InputError:
-        raise
-    except (ArrowException, OSError, ValueError, LookupError, OverflowError) as error:
-        raise InputError(f"{path} is not a sound {kind}: {error}") from None
+    require_extra("parquet", "Reading a Parquet file or a saved dataset", "pyarrow")
+    return read_rows(_saved(options) if options.file.is_dir() else _parquet(options), options)
 
 
 def _parquet(options: ReadOptions) -> Iterator[dict[str, Any]]:
     import pyarrow.parquet
 
-    with options.open() as stream:
+    with options.open("is not a sound Parquet file") as stream:
         file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-        options.stated_rows, used = file.metadata.num_rows, _used(file.schema_arrow, options)
+        options.stated_rows, used = file.metadata.num_rows, _used(file.schema_arrow.names, options)
         batches = file.iter_batches(_BATCH_ROWS, columns=used, use_threads=False)
         yield from _rows(file.schema_arrow, batches, used)
 
@@ -41,22 +30,22 @@ def _parquet(options: ReadOptions) -> Iterator[dict[str, Any]]:
 def _saved(options: ReadOptions) -> Iterator[dict[str, Any]]:
     import pyarrow.ipc
 
-    if (splits := options.path / "dataset_dict.json").is_file():
-        names = [str(options.path / name) for name in json.loads(splits.read_bytes())["splits"]]
-        raise options.error(f"it holds a dataset's splits; name one of {', '.join(names)}")
-    for shard in json.loads((options.path / "state.json").read_bytes())["_data_files"]:
-        with pyarrow.OSFile(str(options.path / shard["filename"])) as file:
-            batches = pyarrow.ipc.open_stream(file)
-            yield from _rows(batches.schema, batches, _used(batches.schema, options))
+    if (options.path / "dataset_dict.json").is_file():
+        splits = sorted(str(state.parent) for state in options.path.glob("*/state.json"))
+        raise options.error(f"it holds a dataset's splits; name one of {', '.join(splits)}")
+    with options.open("is not a sound saved dataset", options.path / "state.json") as state:
+        for shard in json.load(state)["_data_files"]:
+            with pyarrow.OSFile(str(options.path / shard["filename"])) as file:
+                batches = pyarrow.ipc.open_stream(file)
+                yield from _rows(batches.schema, batches, _used(batches.schema.names, options))
 
 
-def _used(schema: Any, options: ReadOptions) -> list[str]:
+def _used(names: list[str], options: ReadOptions) -> list[str]:
     """The columns that are worth decoding."""
-    names, wanted = schema.names, options.wanted
     with errors_at(options.path):
-        used = [*(find_columns(names, options) | find_extras(names, wanted)).values()]
+        used = [*find_columns(names, options).values()]
         used += [position(names, name, "--keep") for name in options.keep]
-    return [name for at, name in enumerate(names) if wanted.whole_row or at in used]
+    return [name for at, name in enumerate(names) if options.wanted.whole_row or at in used]
 
 
 def _rows(schema: Any, batches: Iterable[Any], used: list[str]) -> Iterator[dict[str, Any]]:

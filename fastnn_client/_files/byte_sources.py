@@ -8,18 +8,14 @@ import shutil
 import sys
 import tempfile
 import weakref
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from difflib import get_close_matches
+from io import BufferedReader
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from fastnn_client._values.errors import InputError
 
 STDIN = Path("-")
-COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz")
-
 _OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ\0": lzma.open}
 _OPENERS |= {b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)}
 
@@ -44,14 +40,7 @@ def save_stdin(owner: object) -> Path:
     return Path(copy.name)
 
 
-@contextmanager
-def open_bytes(file: Path, name: Path) -> Iterator[BinaryIO]:
-    """Open a file, unpacked if it is compressed. Errors call it `name`."""
-    try:
-        with file.open("rb") as raw:
-            start = raw.peek(10)
-            opener = next((_OPENERS[key] for key in _OPENERS if start.startswith(key)), nullcontext)
-            with opener(raw) as stream:
-                yield stream
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise InputError(f"{name} cannot be read: {error}") from None
+def unpacked(raw: BufferedReader) -> Any:
+    """A file's bytes, through gzip, bz2 or xz if it starts with their signature."""
+    start = raw.peek(10)
+    return next((opener(raw) for key, opener in _OPENERS.items() if start.startswith(key)), raw)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from fastnn_client._files.options import ReadOptions, column_flag
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.folding import fold
-from fastnn_client.processors._shared.file_columns import FileColumns
+from fastnn_client.processors._shared.file_columns import ID_NAMES
 
 Roles = dict[str, int]  # the place of each role's column
 
@@ -23,12 +23,12 @@ def name_key(name: str) -> str:
     return re.sub(r"[\s_\-]+", "", fold(name))
 
 
-def known_names(wanted: FileColumns, chosen: Mapping[str, str]) -> set[str]:
+def known_names(options: ReadOptions) -> set[str]:
     """The keys of all the names that mark a row as the header."""
-    names = " ".join(wanted.roles.values()).split()
-    if "text_pair" in wanted.roles:
+    names = [*" ".join(options.wanted.roles.values()).split(), *options.columns.values()]
+    if "text_pair" in options.wanted.roles:
         names += _PAIRS.replace("+", " ").split()
-    return {name_key(name) for name in (*names, *chosen.values()) if not name.isdecimal()}
+    return {name_key(name) for name in names if not name.isdecimal()}
 
 
 def find_columns(names: Sequence[str], options: ReadOptions) -> Roles:
@@ -64,13 +64,8 @@ def find_columns(names: Sequence[str], options: ReadOptions) -> Roles:
         for role, usual in wanted.instead.items():
             if not found.keys() & {wanted.main, *wanted.instead}:
                 look_for({role: usual})
-    look_for({"label": wanted.label, "id": wanted.roles["id"]})
+    look_for({"label": wanted.label, "id": ID_NAMES} | {name: name for name in wanted.extras})
     return require_roles(found, names, options)
-
-
-def find_extras(names: Sequence[str], wanted: FileColumns) -> Roles:
-    places = {name_key(name): at for at, name in enumerate(names)}
-    return {field: places[name_key(field)] for field in wanted.extras if name_key(field) in places}
 
 
 def require_roles(found: Roles, names: Sequence[str], options: ReadOptions) -> Roles:

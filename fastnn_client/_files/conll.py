@@ -65,8 +65,9 @@ def read_conll(options: ReadOptions) -> Iterator[Example]:
     options.require_layout("conll", "holds CoNLL columns, which are")
     if not (shape := _shape(sample(read_lines(options)))).rows:
         return
-    known, has_header = _NAMES | known_names(options.wanted, {}), bool(options.header)
-    if options.header is None and shape.width > 1 and known >= set(map(name_key, shape.rows[0])):
+    has_header = bool(options.header_row)
+    all_names = set(map(name_key, shape.rows[0])) <= _NAMES | known_names(options)
+    if options.header_row is None and shape.width > 1 and all_names:
         options.note("took the first line for a header; --no-header-row reads it as a token")
         has_header = True
     token_at, tag_at = _places(shape, has_header, options)

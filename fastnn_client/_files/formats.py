@@ -64,7 +64,7 @@ def _looks_like_table(text: str, options: ReadOptions) -> bool:
     # Prose has a space after its commas, or digits around them. A program writes neither.
     in_prose = re.compile(rf"{re.escape(reader.separator)} +\S| \W?\d{{1,3}},\d{{3}}\b")
     prose = in_prose.search(re.sub('"[^"]*"', "", text[:65536]))
-    asked = options.needs_label or options.columns or options.header is not None
+    asked = options.needs_label or options.columns or options.header_row is not None
     if asked or reader.separator == "\t" or (head.known and not prose):
         return head.regular >= 0.6
     regular = head.regular >= 0.9 and len(head.rows) > 1 and head.width < 1000

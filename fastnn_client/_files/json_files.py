@@ -102,7 +102,7 @@ def _read_document(value: Any, line: int, options: ReadOptions) -> Iterator[Exam
         options.note("read the items under 'data', and not the fields beside it")
     options.stated_rows = len(items)
     if _all(list, items):  # pandas' orient="values"
-        options.header = bool(options.header) if options.any_columns else options.header
+        options.header_row = bool(options.header_row) if options.any_columns else options.header_row
         return read_grid(enumerate(([*map(_as_text, row)] for row in items), 1), options)
     where = options.path if line == 1 or isinstance(value, list) else f"{options.path}:{line}"
     return read_records(((f"{where}, item {n}", one) for n, one in enumerate(items, 1)), options)
@@ -111,7 +111,7 @@ def _read_document(value: Any, line: int, options: ReadOptions) -> Iterator[Exam
 def _inputs(record: dict[str, Any], options: ReadOptions) -> int:
     """How many of the record's fields are named like an input of the task."""
     others = map(name_key, f"{options.wanted.label} {options.wanted.roles['id']}".split())
-    names = known_names(options.wanted, options.columns).difference(others)
+    names = known_names(options).difference(others)
     return len(names.intersection(map(name_key, record)))
 
 

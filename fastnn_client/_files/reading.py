@@ -3,11 +3,9 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fastnn_client._files.arrow_files import read_arrow
-from fastnn_client._files.byte_sources import existing_path
 from fastnn_client._files.conll import read_conll
 from fastnn_client._files.formats import detect_format
 from fastnn_client._files.json_files import read_json
@@ -81,31 +79,15 @@ def read_examples(
         InputError: At once for a missing file or a wrong option. During a pass for a bad row,
             which it names, and for a file without examples.
     """
-    frame = path if hasattr(path, "iloc") and hasattr(path, "columns") else None
-    name = format and _SYNONYMS.get(format.lower(), format.lower())
-    if name is not None and name not in _READERS:
-        raise InputError(f"unknown format {format!r}; the formats are {', '.join(_READERS)}")
-    options = ReadOptions(
-        path=existing_path(path) if frame is None else Path("DataFrame"),
-        task=task,
-        labels=labels,
-        columns=columns or {},
-        label_map=label_map or {},
-        separator=separator,
-        header=header_row,
-        skip_lines=skip_lines,
-        encoding=encoding,
-        image_folder=None if image_folder is None else existing_path(image_folder),
-        keep=[keep] if isinstance(keep, str) else [str(column) for column in keep],
-        quotes=quotes,
-        sheet=sheet,
-        frame=frame,
-    )
-    if frame is not None:
+    options = ReadOptions(**locals())  # the arguments above
+    if options.frame is not None:
         return FileExamples(options, read_frame)
-    if options.file.is_dir() and name not in (None, "media", "dataset"):
+    name = _SYNONYMS.get(format.lower(), format.lower()) if format else detect_format(options)
+    if name not in _READERS:
+        raise InputError(f"unknown format {format!r}; the formats are {', '.join(_READERS)}")
+    if options.file.is_dir() and name not in ("media", "dataset"):
         raise InputError(f"{path} is a folder, so it cannot be read as {name}")
-    return FileExamples(options, _READERS[name or detect_format(options)])
+    return FileExamples(options, _READERS[name])
 
 
 @dataclass(frozen=True)

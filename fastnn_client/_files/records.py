@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from fastnn_client._files.columns import find_columns, find_extras, position
+from fastnn_client._files.columns import find_columns, position
 from fastnn_client._files.options import ReadOptions, errors_at
 from fastnn_client._values.errors import InputError
 from fastnn_client._values.folding import fold
@@ -35,13 +35,18 @@ def read_records(records: Iterable[Record], options: ReadOptions) -> Iterator[Ex
         yield build(list(fields.values()), source)
 
 
+def read_rows(rows: Iterable[dict[str, Any]], options: ReadOptions) -> Iterator[Example]:
+    """Build examples from the records of a format that has no lines."""
+    return read_records(((f"{options.path}, row {n}", r) for n, r in enumerate(rows, 1)), options)
+
+
 def example_builder(
     names: Sequence[str], roles: Mapping[str, int], options: ReadOptions, reader: CellReader
 ) -> Builder:
     """Decide once what is the same for every row, as the function returned runs for each."""
     wanted, read_row, needs_label = options.wanted, options.processor.read_row, options.needs_label
     kept = {name: position(names, name, "--keep") for name in options.keep}
-    places = find_extras(names, wanted) | dict(roles)
+    places = dict(roles)
     if options.labels is False and not options.any_columns:
         places.pop("label", None)
     strip = not (reader.typed or wanted.keep_spaces)

@@ -2,14 +2,13 @@
 
 import warnings
 from collections.abc import Iterator
-from itertools import count
+from itertools import chain
 from typing import Any
 
 from fastnn_client._files.lines import Row
 from fastnn_client._files.options import ReadOptions
-from fastnn_client._files.records import Example, read_records
+from fastnn_client._files.records import Example, read_rows
 from fastnn_client._files.tables import read_grid
-from fastnn_client._values.errors import InputError
 from fastnn_client._values.extras import require_extra
 
 
@@ -22,26 +21,20 @@ def _sheet_rows(options: ReadOptions) -> Iterator[Row]:
     import openpyxl
     from openpyxl.utils.escape import unescape
 
-    with options.open() as stream:
-        try:
-            with warnings.catch_warnings():  # of styles and extensions, which hold no data
-                warnings.simplefilter("ignore")
-                book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
-            names = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
-            if options.sheet not in (None, *book.sheetnames):
-                raise InputError(f"{options.path} has no sheet {options.sheet!r}, only {names}")
-            if options.sheet is None and len(names) > 1:
-                options.note(f"read the first of the sheets {names}; --sheet names another")
-            sheet = book[options.sheet or names[0]]
-            sheet.reset_dimensions()  # some programs state too few rows
-            for number, row in enumerate(sheet.iter_rows(values_only=True), 1):
-                if row and number > options.skip_lines:
-                    yield number, ["" if cell is None else unescape(str(cell)) for cell in row]
-        except InputError:
-            raise
-        except Exception as error:  # openpyxl passes on whatever zip and XML parsing raise
-            problem = f"it is no sound .xlsx workbook ({error}); unpack it, or save it as CSV"
-            raise options.error(problem) from None
+    with options.open("is no sound .xlsx workbook (unpack it, or save it as CSV)") as stream:
+        with warnings.catch_warnings():  # of styles and extensions, which hold no data
+            warnings.simplefilter("ignore")
+            book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
+        names = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        if options.sheet not in (None, *book.sheetnames):
+            raise options.error(f"it has no sheet {options.sheet!r}, only {names}")
+        if options.sheet is None and len(names) > 1:
+            options.note(f"read the first of the sheets {names}; --sheet names another")
+        sheet = book[options.sheet or names[0]]
+        sheet.reset_dimensions()  # some programs state too few rows
+        for number, row in enumerate(sheet.iter_rows(values_only=True), 1):
+            if row and number > options.skip_lines:
+                yield number, ["" if cell is None else unescape(str(cell)) for cell in row]
 
 
 def read_frame(options: ReadOptions) -> Iterator[Example]:
@@ -50,13 +43,11 @@ def read_frame(options: ReadOptions) -> Iterator[Example]:
         frame = frame.reset_index(named)
     names, options.stated_rows = [str(name) for name in frame.columns], len(frame)
     if len(set(names)) < len(names):
-        raise InputError(f"the DataFrame has several columns of one name: {names}")
-    for start in range(0, len(frame), 4096):
-        part = frame.iloc[start : start + 4096]
-        rows = part.astype(object).where(part.notna(), None).to_numpy().tolist()
-        sources = (f"DataFrame, row {number}" for number in count(start + 1))
-        fields = (dict(zip(names, map(_plain, row), strict=True)) for row in rows)
-        yield from read_records(zip(sources, fields, strict=False), options)
+        raise options.error(f"it has several columns of one name: {names}")
+    parts = (frame.iloc[start : start + 4096] for start in range(0, len(frame), 4096))
+    cells = (part.astype(object).where(part.notna(), None).to_numpy() for part in parts)
+    rows = chain.from_iterable(cells)
+    return read_rows((dict(zip(names, map(_plain, row), strict=True)) for row in rows), options)
 
 
 def _plain(cell: Any) -> Any:

@@ -21,7 +21,7 @@ class Head:
     def __init__(self, rows: list[Row], options: ReadOptions) -> None:
         sizes = {len(cells) for _, cells in rows if cells != [""]}
         self.rows = rows = [(number, own) for number, cells in rows if (own := _trimmed(cells))]
-        known = set() if options.header is False else known_names(options.wanted, options.columns)
+        known = set() if options.header_row is False else known_names(options)
         counts = [
             len(known.intersection(name_key(cell) for cell in cells[:1000] if len(cell) < 200))
             for _, cells in rows[:_HEADER_WITHIN]
@@ -95,7 +95,7 @@ def best_split(options: ReadOptions) -> tuple[RowReader, Head]:
 def find_layout(head: Head, options: ReadOptions) -> Layout:
     first = head.rows[0][1][not head.rows[0][1][0] :]
     numbered = first == [str(place) for place in range(len(first))] and len(head.rows) > 1
-    if numbered and options.header is not False and not options.any_columns:
+    if numbered and options.header_row is not False and not options.any_columns:
         options.note("skipped the header of numbers that pandas writes", head.rows[0][0])
         return _headerless_layout(Head(head.rows[1:], options), options)
     header = head.header if head.header is not None else _unknown_header(head, options)
@@ -107,7 +107,7 @@ def find_layout(head: Head, options: ReadOptions) -> Layout:
     doubt = "" if head.known else ", taken for the header (else pass --no-header-row)"
     with errors_at(f"{options.path}:{number}{doubt}"):
         roles = find_columns(names, options)
-    if not (head.known or options.header):
+    if not (head.known or options.header_row):
         options.note("took this row for the header; --no-header-row reads it as data", number)
     below = head.rows[header + 1][0] if header + 1 < len(head.rows) else number + 1
     return Layout(names, True, below, roles)
@@ -115,12 +115,12 @@ def find_layout(head: Head, options: ReadOptions) -> Layout:
 
 def _unknown_header(head: Head, options: ReadOptions) -> int | None:
     """The place of a header in which no name is known, if the first whole row seems one."""
-    if options.header is False:
+    if options.header_row is False:
         return None
     place = head.first_whole
     number, cells = head.rows[place]
     named = any(not name.isdecimal() for name in (*options.columns.values(), *options.keep))
-    if options.header or named or options.any_columns:
+    if options.header_row or named or options.any_columns:
         return place
     pairs = [pair for pair in zip(head.columns(place + 1), cells, strict=False) if pair[1]]
     if not pairs or not _are_names(cells[: head.width]):
