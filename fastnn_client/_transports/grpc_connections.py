@@ -44,6 +44,7 @@ class Connection:
         self._probe_at: float | None = None
         self._probing = False
         self._close_at: float | None = None
+        self._futures: set[Call] = set()  # the calls that keep grpcio's thread running
         self._next_call: SimpleQueue[None] | None = None
         monitor.watch(self)
 
@@ -71,6 +72,7 @@ class Connection:
         except RuntimeError as error:  # grpcio got no thread, and will never finish this call
             self.close(str(error), may_be_locked=True)
         else:
+            self._futures.add(call)
             rpc.add_done_callback(partial(self._complete_unary, call, threading.get_ident()))
             if next_call := self._next_call:
                 next_call.put(None)
@@ -169,12 +171,13 @@ class Connection:
 
     def _complete_unary(self, call: Call, caller: int, rpc: Any) -> None:
         self.calls.discard(call)
+        self._futures.discard(call)
         next_call: SimpleQueue[None] | None = None
         if threading.get_ident() != caller:
             self._next_call = next_call = SimpleQueue()
         self._finish(call, rpc.result() if rpc.code() is grpc.StatusCode.OK else self._failure(rpc))
         # grpcio's thread ends with the last open call, and a new one costs as much as a request.
-        if next_call and not self.calls:
+        if next_call and not self._futures:
             with contextlib.suppress(Empty):
                 next_call.get(timeout=_LINGER_SECONDS)
 
