@@ -1,9 +1,19 @@
+import signal
+
 import pytest
 from client.driving import background_loop, connect, connectors  # noqa: F401
 from client.zoo import write_zoo
 from server_watch import watched
 
 from fastnn_client import LocalTriton
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_interrupts():
+    """A shell starts its background jobs with SIGINT ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
 
 
 @pytest.fixture(scope="session")

@@ -38,7 +38,7 @@ def leave_the_loop(client, plan):
 def time_out(client, plan):
     client.describe()
     with pytest.raises(RequestTimeout):
-        next(client.stream(0, parameters=plan | {"count": 1, "pause": 0.3}, timeout=0.05))
+        next(client.stream(0, parameters=plan | {"count": 1, "pause": 0.6}, timeout=0.05))
 
 
 def close_the_client(client, plan):
