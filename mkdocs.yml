@@ -12,31 +12,33 @@ theme:
 
 nav:
   - Quickstart: index.md
-  - Requests:
+  - Request and stream:
       - batches.md
       - streaming.md
       - deployments.md
       - production.md
-      - performance.md
-  - Datasets:
-      - processors.md
-      - vision.md
-      - generation.md
-      - language-modeling.md
-      - speech-recognition.md
+  - Score:
       - evaluation.md
-      - long-runs.md
       - files.md
+      - predictions.md
       - reports.md
+  - Compare and load-test:
+      - comparing.md
       - load-tests.md
-      - scores.md
-      - training.md
-      - distributed.md
-  - Models:
+  - Tasks:
+      - text.md
+      - vision.md
+      - language-models.md
+      - speech.md
+      - processors.md
+  - Bring a model:
       - export.md
       - serving.md
-  - Look-up:
+      - training.md
+  - Look up:
       - cli.md
+      - scores.md
+      - performance.md
       - migration.md
       - architecture.md
       - Client reference: reference/client.md

@@ -17,7 +17,7 @@ from fastnn_client._values.errors import (
     Unavailable,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Loaded on first use, so that the command line starts without torch.
 _HOMES = {

@@ -14,7 +14,9 @@ from fastnn_client._cli.app import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-HEAVY = {"streaming.md"}
+# A page that starts a server takes many seconds, so only a new user's first two always run.
+FIRST = {"README.md", "index.md"}
+HEAVY = {page.name for page in PAGES if "LocalTriton(" in page.read_text()} - FIRST
 
 
 def blocks(page, *languages):
@@ -38,12 +40,21 @@ def test_a_page_runs(page, tmp_path):
     assert not re.search("Warning|Traceback", done.stderr), done.stderr
 
 
-def test_fragments_compile_and_their_imports_exist():
-    fragments = [block for page in PAGES for block in blocks(page, "py")]
+@pytest.mark.parametrize("needs_harness", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_code_compiles_and_its_imports_exist(needs_harness):
+    every = [block for page in PAGES for block in blocks(page, "py", "python")]
+    fragments = [block for block in every if ("lm_eval" in block) == needs_harness]
     assert fragments
     for fragment in fragments:
         compile(fragment, "fragment", "exec")
-        exec("\n".join(re.findall(r"^from .*", fragment, re.M)), {})
+        exec("\n".join(re.findall(r"^from (?:fastnn_client|lm_eval)\b.*", fragment, re.M)), {})
+
+
+def test_the_architecture_lists_the_layers_that_are_checked():
+    checked = re.search(r"^layers = \[(.*?)\]", (ROOT / "pyproject.toml").read_text(), re.M | re.S)
+    section = (ROOT / "docs/architecture.md").read_text().split("\n## ")[1]
+    shown = [re.findall(r"\w+", cell) for cell in re.findall(r"^\| (`.*?) \|", section, re.M)]
+    assert shown == [layer.split(" | ") for layer in re.findall(r'"(.*)"', checked[1])]
 
 
 def test_commands_parse():
