@@ -16,7 +16,7 @@ Line = tuple[int, str]  # its number from 1, and its text with the line end
 Row = tuple[int, list[str]]  # the number of its first line, and its cells
 T = TypeVar("T", Line, Row)
 
-# Given more, such as UTF-16 without its mark, charset-normalizer misreads some files in these.
+# Allowing more, even UTF-16 without its byte-order mark, gets some UTF-8 files misread.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -32,7 +32,7 @@ def _encoding(options: ReadOptions) -> str:
             preemptive_behaviour=False,  # a "charset=" in a dataset is data
         ).best()
         if match is None:
-            raise options.error("it is not Unicode or Windows-1252 text; see --encoding")
+            raise options.error("it is not UTF-8, marked UTF-16 or Windows-1252; see --encoding")
         options.encoding = match.encoding
         if match.encoding == "cp1252":
             options.note("not Unicode, so read as Windows-1252 (cp1252); --encoding names another")
@@ -40,6 +40,7 @@ def _encoding(options: ReadOptions) -> str:
 
 
 def _first_block_beyond_ascii(options: ReadOptions) -> bytearray:
+    """The bytes that tell encodings apart, however late in the file they come."""
     with options.open() as file:
         blocks = iter(lambda: file.read(4096), b"")
         block = bytearray(next(filterfalse(bytes.isascii, blocks), b""))

@@ -232,7 +232,7 @@ def test_the_encodings_sample_cuts_no_character(read, shift):
         ("short\na b,1\nc d,0\n", r"csv:1: .*--skip-lines"),
         ("text,label\n", r"holds no examples"),
         ("", r"holds no examples"),
-        ("text,label\nあ、い,neg\n".encode("shift_jis"), r"not Unicode.*--encoding"),
+        ("text,label\nあ、い,neg\n".encode("shift_jis"), r"not UTF-8.*--encoding"),
         (("text,label\n" + "é,a\n" * 3000).encode() + b"\xe9,b\n", r"csv:3002: .*--encoding"),
         (b"PK\x03\x04\x14\x00", r"save it as CSV"),
     ],
