@@ -27,6 +27,8 @@ class Monitored(Protocol):
 
 
 class Monitor:
+    _started: bool
+
     def __init__(self) -> None:
         self._inherited: list[Monitored] = []
         self._reset()
