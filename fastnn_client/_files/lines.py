@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Iterable, Iterator
-from itertools import filterfalse, islice
+from itertools import chain, filterfalse, islice
 from math import inf
 from typing import TypeVar
 
@@ -16,23 +16,25 @@ Line = tuple[int, str]  # its number from 1, and its text with the line end
 Row = tuple[int, list[str]]  # the number of its first line, and its cells
 T = TypeVar("T", Line, Row)
 
-# Allowing more, even UTF-16 without its byte-order mark, gets some UTF-8 files misread.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+# Allowing more makes charset-normalizer misread half of all Windows-1252 tables.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "utf_16_le", "utf_16_be"]
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def _encoding(options: ReadOptions) -> str:
     if options.encoding is None:
+        block = _first_block_beyond_ascii(options)
+        wide = 0 in block  # a space or a line end in UTF-16 has a zero byte
         match = from_bytes(
-            _first_block_beyond_ascii(options),
-            cp_isolation=_ENCODINGS,
+            block,
+            cp_isolation=_ENCODINGS if wide else _ENCODINGS[:4],
             steps=1,
-            chunk_size=1,  # choose by what decodes, as a dataset need not look like prose
+            chunk_size=512 if wide else 1,  # a dataset need not look like prose
             threshold=inf,
             preemptive_behaviour=False,  # a "charset=" in a dataset is data
         ).best()
         if match is None:
-            raise options.error("it is not UTF-8, marked UTF-16 or Windows-1252; see --encoding")
+            raise options.error("it is not UTF-8, UTF-16 or Windows-1252; see --encoding")
         options.encoding = match.encoding
         if match.encoding == "cp1252":
             options.note("not Unicode, so read as Windows-1252 (cp1252); --encoding names another")
@@ -43,7 +45,8 @@ def _first_block_beyond_ascii(options: ReadOptions) -> bytearray:
     """The bytes that tell encodings apart, however late in the file they come."""
     with options.open() as file:
         blocks = iter(lambda: file.read(4096), b"")
-        block = bytearray(next(filterfalse(bytes.isascii, blocks), b""))
+        first = next(blocks, b"")
+        block = bytearray(next(filterfalse(bytes.isascii, chain([first], blocks)), first))
         while block[-1:] > b" " and (more := file.read(4)):  # so as not to end inside a character
             block += more
     return block
@@ -64,9 +67,6 @@ def read_lines(options: ReadOptions, limit: int | None = None, cut: bool = False
                 if len(line) > limit // 4 and not cut and len(line.rstrip("\r\n").encode()) > limit:
                     problem = f"the line is longer than the limit of {limit:,} bytes"
                     raise options.error(problem, number)
-                if number <= 2 and line.count("\0") > len(line) / 4:
-                    problem = "it is full of zero bytes; for UTF-16 without a byte-order mark, pass"
-                    raise options.error(f"{problem} --encoding utf-16-le or utf-16-be", number)
                 if number == 1 and re.fullmatch(r"```\w*\s*", line):
                     fenced = True
                     options.note("skipped the Markdown code fence around the data")

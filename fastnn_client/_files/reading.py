@@ -65,7 +65,7 @@ def read_examples(
         separator: The character between a table's cells.
         header_row: Whether a table's first row holds the names of its columns.
         skip_lines: How many lines to pass over at the top.
-        encoding: The text's encoding, unless it is UTF-8, Windows-1252 or has a byte-order mark.
+        encoding: The text's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
         image_folder: Where the paths of images or clips start. Left out, the file's own folder.
         keep: Columns to carry along, which each example then has as a dict under `kept`.
         quotes: Whether a table's double quotes enclose cells, as in CSV, or are plain text.

@@ -39,6 +39,8 @@ SAME = {
     "cr": table().replace("\n", "\r"),
     "utf-16": table(delimiter="\t").encode("utf-16"),
     "utf-16 big-endian": ("\ufeff" + table()).encode("utf-16-be"),
+    "utf-16 without a mark": table().encode("utf-16-le"),
+    "utf-16 big-endian without a mark": table().encode("utf-16-be"),
     "utf-32": table().encode("utf-32"),
     "windows-1252": table().encode("cp1252"),
     "decomposed accents": unicodedata.normalize("NFD", table()),
@@ -201,15 +203,6 @@ def test_text_that_is_no_prose_keeps_its_encoding(read, text, encoding):
             (f"{text}\n" * count).encode(encoding), task="language-modeling", format="text"
         )
         assert found == [{"text": text}] * count
-
-
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.conll", "a.txt"])
-def test_utf_16_without_a_mark_needs_the_flag(read, encoding, name):
-    for content in ("a\n", "\nab\n", table()):
-        with pytest.raises(InputError, match=f"{name}:[12]: .*--encoding utf-16-le or utf-16-be"):
-            read(content.encode(encoding), name, "token-classification")
-    assert read(table().encode(encoding), encoding=encoding) == CLEAN
 
 
 @pytest.mark.parametrize("shift", range(4))
