@@ -41,7 +41,7 @@ class Gates:
     fail_if_worse: Annotated[
         bool,
         Option(
-            "--fail-if-worse", help="Exit with 1 if a loss against the other model is no chance."
+            "--fail-if-worse", help="Exit with 1 if it scores worse than --against, beyond noise."
         ),
     ] = False
 

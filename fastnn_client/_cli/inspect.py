@@ -54,12 +54,15 @@ def _print_signature(spec: "ModelSpec") -> None:
         ],
     )
     for key, value in spec.parameters.items():
-        if key.startswith(VERSION_PARAMETER_PREFIX):  # kilobytes of JSON
-            record = read_record(spec.parameters, key.removeprefix(VERSION_PARAMETER_PREFIX))
-            labels = len(record.config.get("id2label") or ())
-            parts = record.task, record.checkpoint, record.revision, labels and f"{labels} labels"
-            value = ", ".join(filter(None, parts))  # noqa: PLW2901
-        print(f"{key} = {value}")
+        is_record = key.startswith(VERSION_PARAMETER_PREFIX)  # kilobytes of JSON
+        print(f"{key} = {_summary(spec, key) if is_record else value}")
+
+
+def _summary(spec: "ModelSpec", key: str) -> str:
+    record = read_record(spec.parameters, key.removeprefix(VERSION_PARAMETER_PREFIX))
+    labels = len(record.config.get("id2label") or ())
+    parts = record.task, record.checkpoint, record.revision, f"{labels} labels" if labels else ""
+    return ", ".join(filter(None, parts))
 
 
 def _print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

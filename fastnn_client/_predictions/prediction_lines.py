@@ -1,6 +1,6 @@
 """A prediction as one line of JSON.
 
-docs/cli.md gives the keys, as format 1. Keys may be added, but none changes its meaning.
+docs/predictions.md gives the keys, as format 1. Keys may be added, but none changes its meaning.
 """
 
 import base64

@@ -18,7 +18,7 @@ Samples = NDArray[np.float32]
 AUDIO_SUFFIXES = frozenset(
     {".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".caf", ".sph"}
 )
-# docs/speech-recognition.md states these.
+# docs/speech.md states these.
 AUDIO_SECONDS = 2 * 3600
 AUDIO_RATES = range(1000, 384_001)
 
