@@ -19,7 +19,8 @@ def command(
     connection: Connection,
     name: Annotated[str | None, Argument(metavar="[MODEL]", help="The same as --model.")] = None,
     model: Annotated[
-        str | None, Option(metavar="NAME", help="Show this model's signature, not the list.")
+        str | None,
+        Option("--model", "-m", metavar="NAME", help="Show this model's signature, not the list."),
     ] = None,
 ) -> None:
     """Show a server's models, or one model's signature."""
