@@ -180,7 +180,8 @@ class AsyncSocket:
 
     def abort(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._writer.transport.abort)
+            # It holds the writer, whose finalizer would close the transport from this thread.
+            self._loop.call_soon_threadsafe(lambda: self._writer.transport.abort())
 
     close = abort
 
