@@ -181,7 +181,7 @@ class AsyncSocket:
     def abort(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             # It holds the writer, whose finalizer would close the transport from this thread.
-            self._loop.call_soon_threadsafe(lambda: self._writer.transport.abort())
+            self._loop.call_soon_threadsafe(lambda writer: writer.transport.abort(), self._writer)
 
     close = abort
 
