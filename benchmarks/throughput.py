@@ -24,19 +24,29 @@ from benchmarks.transfers import MODELS
 _CHECKPOINT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _PROSE = Path(__file__).parents[1] / "examples/data/questions.json"
 _TEXTS = 50_000
+_RARE_WORDS = 0.08  # about the share of a real dataset's words that are new
 _GRID = (1024, 4096, 16384), (2, 8, 32)
 _CPU_GRID = (256, 1024, 4096), (1, 2, 4)
 
 
 def sentences(count: int, words: int = 16) -> list[str]:
-    """Made-up sentences of the sample's words, with lengths spread as in real text."""
+    """Made-up sentences of the sample's words, with lengths and new words as in real text."""
     articles = json.loads(_PROSE.read_bytes())["data"]
     prose = " ".join(part["context"] for article in articles for part in article["paragraphs"])
     vocabulary, chance = prose.split(), random.Random(0)
     lengths = (
         1 + min(int(chance.gammavariate(4, words / 4)), 2 * words + 16) for _ in range(count)
     )
-    return [" ".join(chance.choices(vocabulary, k=length)) for length in lengths]
+
+    def word() -> str:
+        rare = chance.random() < _RARE_WORDS
+        return (
+            "".join(one[:3] for one in chance.choices(vocabulary, k=3))
+            if rare
+            else chance.choice(vocabulary)
+        )
+
+    return [" ".join(word() for _ in range(length)) for length in lengths]
 
 
 def _tokenizer() -> Any:
@@ -180,7 +190,7 @@ def _answers(ours: bool, url: str, model: str) -> Operation:
             texts = [result.text for result in answer(pairs)]
         else:
             texts = [text for text, _ in tuned_scripts.answer(hand, tokenizer, pairs)]
-        return [np.array([*(text.split()[-1][-1:] for text in texts)], object)]
+        return [np.array(texts, object)]
 
     count = _TEXTS // 10
     return _warm(run, list(zip(sentences(count, 10), sentences(count, 110), strict=True)))

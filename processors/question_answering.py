@@ -158,9 +158,7 @@ class QuestionAnsweringProcessor(TextProcessor[Answer]):
         template = self._templates[2]
         room = self.max_length - template.special
         pairs, notes, counts = [], [], []
-        for asked, context in zip(
-            enough_ids(self._backend, questions, room), contexts, strict=True
-        ):
+        for asked, context in zip(enough_ids(self._ids, questions, room), contexts, strict=True):
             given, offsets = tokenized[context]
             question = asked[: max(room // 2, room - len(given))]
             windows = list(self._windows(len(given), max(room - len(question), 1), self.overlap))

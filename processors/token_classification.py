@@ -37,6 +37,7 @@ from fastnn_client.processors._shared.token_ids import (
     token_cells,
 )
 from fastnn_client.processors._shared.tokenizing import encode_texts
+from fastnn_client.processors._shared.word_cache import WordCache
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -125,6 +126,7 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
         pad_widths: Sequence[int] = (),
     ) -> None:
         super().__init__(tokenizer, max_length=max_length, pad_widths=pad_widths)
+        self._chunks: WordCache[tuple[list[int], list[tuple[int, int, int]]]] = WordCache()
         self.overlap = check_overlap(overlap, self.max_length)
         self._splits_punctuation = type(self._backend.model).__name__ == "WordPiece"
         self._use_labels(Labels(labels))
@@ -195,6 +197,8 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
             require_text(example, "text") if given is None else " ".join(given)
             for example, given in zip(examples, split, strict=True)
         ]
+        if self._words is not None:
+            return self._tokenize_by_word(texts, split)
         encodings = encode_texts(self._backend, texts, offsets=True)
         return [
             (
@@ -203,6 +207,38 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
             )
             for text, given, one in zip(texts, split, encodings, strict=True)
         ]
+
+    def _tokenize_by_word(
+        self, texts: Sequence[str], split: Sequence[list[str] | None]
+    ) -> list[_Tokenized]:
+        def parts(chunks: list[str]) -> list[tuple[list[int], list[tuple[int, int, int]]]]:
+            """The ids of what lies between two spaces, and the words in it."""
+            encodings = list(encode_texts(self._backend, chunks, offsets=True))
+            found = map(self._find_words, chunks, encodings)
+            return [
+                (one.ids, [(*span, first) for span, first in zip(spans, firsts, strict=True)])
+                for one, (_, spans, firsts) in zip(encodings, found, strict=True)
+            ]
+
+        pairs = list(zip(texts, split, strict=True))
+        chunked = [text.split(" ") if given is None else given for text, given in pairs]
+        known, tokenized = self._chunks.lookup(chunked, parts), []
+        for (text, given), chunks in zip(pairs, chunked, strict=True):
+            ids: list[int] = []
+            spans, firsts, at = [], [], 0
+            for chunk in chunks:
+                own, words = known[chunk]
+                if given is not None:
+                    spans.append((at, at + len(chunk)))
+                    firsts.append(len(ids) if own else _NO_TOKEN)
+                else:
+                    for start, end, first in words:
+                        spans.append((at + start, at + end))
+                        firsts.append(len(ids) + first)
+                ids += own
+                at += len(chunk) + 1
+            tokenized.append((ids, _Words(text, spans, firsts)))
+        return tokenized
 
     def _read_ids(self, examples: Sequence[Mapping[str, Any]]) -> list[_Tokenized]:
         """A word starts at each token that has a tag or, without tags, at every token."""
@@ -282,10 +318,10 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
         tag_ids, scores = parts[0] if len(parts) == 1 else _most_central(parts, rows)
         names = self.labels.names
         tags = [OUTSIDE if i == _NO_TOKEN else names[tag_ids[i]] for i in first_tokens]
-        entities = []
+        entities, word_scores = [], [scores[i] for i in first_tokens] if scores else []
         for kind, first, last in find_entities(self._in_scheme(tags)):
             start, end = spans[first][0], spans[last - 1][1]
-            score = sum([scores[i] for i in first_tokens[first:last]]) / (last - first)
+            score = sum(word_scores[first:last]) / (last - first)
             entities.append(Entity(text[start:end], kind, start, end, score))
         return Tagging(tuple(entities), tuple([text[a:b] for a, b in spans]), tuple(tags))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -41,6 +42,8 @@ from fastnn_client.processors._shared.token_ids import (
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+_SMALL_BYTES = 2**14
 
 
 class TokenizedProcessor(Processor[Outputs]):
@@ -188,7 +191,10 @@ class TokenizedProcessor(Processor[Outputs]):
         """Each row's part of an output, without padding. Tensors are copies, to free the batch."""
         width, is_tensor = rows[0].context, isinstance(output, torch.Tensor)
         if not has_token_axis(name, output[0], width):
-            split: Any = torch.unbind_copy if is_tensor else list  # its stub lacks the result
+            if not is_tensor:
+                return list(output)
+            # A small batch costs less to keep than to copy.
+            split: Any = torch.unbind if output.nbytes <= _SMALL_BYTES else torch.unbind_copy
             return list(split(output))
         left = self.padding_side == "left"
         parts = (
@@ -199,6 +205,9 @@ class TokenizedProcessor(Processor[Outputs]):
 
     def target(self, example: Mapping[str, Any]) -> torch.Tensor:
         """The label. A causal model's, shifted by one token, are `[1, tokens - 1]`."""
+        given = example.get("labels", example.get("label"))
+        if type(given) is int and type(self) is TokenizedProcessor:
+            return _class_id(given)
         label = self._read_label(example)
         row: Mapping[str, Any] = {}
         if label is None or label.ndim or type(self) is not TokenizedProcessor:
@@ -239,9 +248,9 @@ class TokenizedProcessor(Processor[Outputs]):
 
     def judge(self, example: Any, result: Outputs, target: Any) -> Verdict | None:
         output = _only(result)
-        if target.ndim or not isinstance(output, torch.Tensor) or output.ndim != 1:
+        if target.ndim or type(output) is not torch.Tensor or output.ndim != 1:
             return None
-        logits, label = output.tolist(), target.item()
+        logits, label = output.tolist(), target.tolist()
         if len(logits) < 2 or not isinstance(logits[0], float) or isinstance(label, float):
             return None
         text = next((value for value in example.values() if type(value) is str), "")
@@ -273,6 +282,12 @@ class TokenizedProcessor(Processor[Outputs]):
         if isinstance(example, tuple):
             raise InputError("a tuple does not say which tensor is which: give a dict")
         return super().as_example(example)
+
+
+@lru_cache(maxsize=1024)
+def _class_id(label: int) -> torch.Tensor:
+    """Shared, as making and freeing a tensor for each example takes a tenth of a run."""
+    return torch.tensor(label)
 
 
 def _is_per_token(labels: Any, length: int) -> bool:

@@ -21,9 +21,11 @@ class TritonPythonModel:
         self._dims = {output["name"]: list(map(int, output["dims"])) for output in config["output"]}
         random = np.random.default_rng(0)
         self._tables = {
-            name: (random.integers(-4096, 4096, (_VOCABULARY, abs(dims[-1]))) / 1024).astype("f4")
+            name: random.uniform(-4, 4, (_VOCABULARY, abs(dims[-1]))).astype(np.float32)
             for name, dims in self._dims.items()
         }
+        if self._dims.get("logits") == [-1, 3]:
+            self._tables["logits"][:, 0] += 4  # as in real text, most words are no entity
 
     def execute(self, requests: list[Any]) -> list[Any]:
         began = time.perf_counter()
@@ -47,6 +49,9 @@ class TritonPythonModel:
         outputs = []
         for name, dims in self._dims.items():
             table = self._tables[name]
-            values = table[batch["input_ids"]] if dims[0] == -1 else table[keys]
+            if dims[0] == -1:  # by position too, so that no two answers tie
+                ids = batch["input_ids"]
+                keys = (ids + 101 * np.arange(ids.shape[1])) % _VOCABULARY
+            values = table[keys]
             outputs.append(pb_utils.Tensor(name, values[..., 0].copy() if dims == [-1] else values))
         return outputs

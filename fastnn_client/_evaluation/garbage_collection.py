@@ -1,22 +1,36 @@
-"""Keeps Python's garbage collections rare during a run."""
+"""Garbage collection by the clock during a run, and not by the count of new objects."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from time import monotonic
 
-_RARE = (20_000, 10, 100)  # Python's own are 700 or 2,000, then 10 and 10
+_NEW_OBJECTS = 500_000  # Python's own threshold is 700 or 2,000
+_SECONDS = 2
+_ROUNDS_TO_A_FULL_COLLECTION = 15
 
 
 @contextmanager
-def rare_collections() -> Iterator[None]:
-    """Waiting rows outlive the young collections, and so would set off many full ones. Each of
-    those walks all that torch and transformers hold, which takes a quarter of a run's time."""
-    before = gc.get_threshold()
-    is_ours = 0 < before[0] < _RARE[0]  # else another run has raised it, or the user has
+def timed_collections() -> Iterator[Callable[[], None]]:
+    """Gives a function to call often, which collects when that is due.
+
+    Waiting rows outlive the young collections, and so would set off many full ones. Each of those
+    walks all that torch and transformers hold, which takes a quarter of a run's time.
+    """
+    before, last, rounds = gc.get_threshold(), monotonic(), 0
+    is_ours = gc.isenabled() and 0 < before[0] < _NEW_OBJECTS  # else another run's, or the user's
+
+    def collect_if_due() -> None:
+        nonlocal last, rounds
+        if is_ours and monotonic() - last > _SECONDS:
+            rounds += 1
+            gc.collect(1 if rounds % _ROUNDS_TO_A_FULL_COLLECTION else 2)
+            last = monotonic()
+
     if is_ours:
-        gc.set_threshold(*_RARE)
+        gc.set_threshold(_NEW_OBJECTS, *before[1:])
     try:
-        yield
+        yield collect_if_due
     finally:
-        if is_ours and gc.get_threshold()[0] == _RARE[0]:
+        if is_ours and gc.get_threshold()[0] == _NEW_OBJECTS:
             gc.set_threshold(*before)

@@ -9,7 +9,7 @@ from typing import Any
 from fastnn_client._clients.blocking import FastNNClient
 from fastnn_client._evaluation.batching import Batcher, Budget, Group, nbytes
 from fastnn_client._evaluation.dispatch import Answer, Job, prepare
-from fastnn_client._evaluation.garbage_collection import rare_collections
+from fastnn_client._evaluation.garbage_collection import timed_collections
 from fastnn_client._evaluation.sender import Sender, pin_version, require_blocking
 from fastnn_client._values.errors import InputError
 from fastnn_client.processors._shared.base import Processor
@@ -119,11 +119,12 @@ class Pipeline:
         batcher = Batcher(read, self.budget, lambda: self.sender.pacer.scale)
         jobs = map(self._job, batcher if self._batches else self._singly(read))
         answers = self.sender.send(jobs, self._describe, self._halve)
-        with rare_collections(), closing(answers):
+        with timed_collections() as collect_if_due, closing(answers):
             for job, answer in answers:
                 if self._batches:
                     batcher.reply_bytes = nbytes(answer.outputs) / len(job.rows)
                 advance(self._receive(job.rows, self._parts(job, answer)))
+                collect_if_due()
                 ready = []
                 while self._order and not self._order[0].rows:
                     ready.append(self._order.popleft())

@@ -4,12 +4,12 @@ import dataclasses
 import hashlib
 import inspect
 import json
+import marshal
 import math
 import numbers
 import os
 import re
 import zlib
-from array import array
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,8 @@ from fastnn_client.processors._shared.base import Processor
 from fastnn_client.processors._shared.served_checkpoint import tokenizer_fingerprint
 
 _SAMPLED_VALUES = 2**16  # of a larger array
-_SIMPLE = frozenset({str, int, float, bool, type(None)})
+_SIMPLE = frozenset({str, int, float, bool, type(None), list})
+_MARSHAL_FORMAT = 2  # the last in which equal values give equal bytes
 _PLACES = ("source", "row_source", "tag_sources")  # where an example lies, not what it is
 _SECRET = re.compile(r"secret|passw|credential|authoriz|(^|_)(key|token|headers)$", re.IGNORECASE)
 
@@ -61,21 +62,28 @@ def _stand_in(value: Any) -> Any:
 _encode = json.JSONEncoder(default=_stand_in, skipkeys=True, check_circular=False).encode
 
 
-def _short_form(value: Any) -> Any:
-    """A value whose `ascii` tells its content. JSON serves for all, but is slower."""
-    kind = type(value)
-    if kind in _SIMPLE:
-        return value
-    if kind is list and value and type(value[0]) in _SIMPLE:
-        try:
-            return zlib.crc32(array("q", value)) if type(value[0]) is int else value
-        except (TypeError, OverflowError):
-            return value
-    if isinstance(value, int):
-        return int(value)
-    return (
-        _stand_in(value) if kind is np.ndarray and value.size <= _SAMPLED_VALUES else _encode(value)
-    )
+def _packed(example: Any) -> bytes:
+    """An example's content. JSON would serve for all, but marshal is five times as fast."""
+    if isinstance(example, dict):
+        # With a `row_source`, `source` is a column of the user's.
+        places = _PLACES["row_source" in example :]
+        example = {
+            key: value
+            if type(value) in _SIMPLE
+            else int(value)
+            if isinstance(value, int)
+            else _encode(value)
+            for key, value in example.items()
+            if key not in places
+        }
+    try:
+        return (
+            marshal.dumps(example, _MARSHAL_FORMAT)
+            if type(example) is dict
+            else _encode(example).encode()
+        )
+    except ValueError:  # a list that holds other things
+        return _encode(example).encode()
 
 
 def fingerprinter(processor: Processor[Any] | None) -> Callable[[Any], str]:
@@ -88,12 +96,7 @@ def fingerprinter(processor: Processor[Any] | None) -> Callable[[Any], str]:
             example = dict(processor.as_example(example))
             if isinstance(path := example.get(media), str | os.PathLike):
                 example[media] = Path(path).read_bytes() if Path(path).is_file() else None
-        if isinstance(example, dict):
-            # With a `row_source`, `source` is a column of the user's.
-            places = _PLACES["row_source" in example :]
-            content = [(k, _short_form(v)) for k, v in example.items() if k not in places]
-            return digest(ascii(content).encode())
-        return digest(ascii(_short_form(example)).encode())
+        return digest(_packed(example))
 
     return fingerprint
 

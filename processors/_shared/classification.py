@@ -196,4 +196,8 @@ class Classifier(Processor[Classification]):
         return output if ready else self._activate(output)
 
     def _activate(self, logits: torch.Tensor) -> torch.Tensor:
-        return logits.softmax(-1)
+        # In numpy, as torch would wake its threads, which then spin on the tokenizer's cores.
+        values = logits.numpy()
+        with np.errstate(invalid="ignore"):
+            raised = np.exp(values - values.max(-1, keepdims=True))
+        return torch.from_numpy(raised / raised.sum(-1, keepdims=True))

@@ -18,7 +18,8 @@ from fastnn_client.processors._shared.checkpoints import load_text_checkpoint, t
 from fastnn_client.processors._shared.served_checkpoint import check_tokenizer
 from fastnn_client.processors._shared.stages import overrides
 from fastnn_client.processors._shared.token_ids import pad_as_model_needs, served_config
-from fastnn_client.processors._shared.tokenizing import Template
+from fastnn_client.processors._shared.tokenizing import Template, encode_texts
+from fastnn_client.processors._shared.word_cache import WordCache, splits_at_spaces
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -58,6 +59,9 @@ class TextProcessor(Processor[ResultT]):
         self._backend = copy.deepcopy(tokenizer.backend_tokenizer)
         self._backend.no_truncation()
         self._backend.no_padding()
+        self._words: WordCache[list[int]] | None = (
+            WordCache() if splits_at_spaces(self._backend) else None
+        )
         self._templates = {texts: Template.of(self._backend, texts) for texts in (1, 2)}
         self._has_type_ids = self._sends_type_ids = "token_type_ids" in tokenizer.model_input_names
 
@@ -96,6 +100,18 @@ class TextProcessor(Processor[ResultT]):
             fitted.max_length = min(self.max_length, fitted.fixed_width or self.max_length)
             fitted._sends_type_ids = self._has_type_ids or "token_type_ids" in fitted._shapes
         return fitted
+
+    def _ids(self, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of each text, without special tokens."""
+
+        def tokenize(own: Sequence[str]) -> list[list[int]]:
+            return [encoding.ids for encoding in encode_texts(self._backend, own)]
+
+        if self._words is None:
+            return tokenize(texts)
+        split = [text.split(" ") for text in texts]
+        ids_of = self._words.lookup(split, tokenize).__getitem__
+        return [list(chain.from_iterable(map(ids_of, words))) for words in split]
 
     def _rows(self, texts: Sequence[Sequence[list[int]]]) -> list[Row]:
         """A row for each text or pair, from the ids of its own tokens."""

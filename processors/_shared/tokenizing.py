@@ -1,7 +1,7 @@
 """Tokenizing many texts at once, and putting the model's special tokens around them."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -32,14 +32,18 @@ def encode_texts(backend: Any, texts: Sequence[str], *, offsets: bool = False) -
 
 
 def enough_ids(
-    backend: Any, texts: Sequence[str], tokens: int, *, from_end: bool = False
+    encode: Callable[[Sequence[str]], list[list[int]]],
+    texts: Sequence[str],
+    tokens: int,
+    *,
+    from_end: bool = False,
 ) -> list[list[int]]:
     """The ids of each text. Of a long one, they may stop anywhere after the first `tokens`."""
     wanted = tokens + _SPARE_TOKENS
 
     def read(texts: Sequence[str], size: int) -> list[list[int]]:
         pieces = [text[-size:] for text in texts] if from_end else [text[:size] for text in texts]
-        ids = [encoding.ids for encoding in encode_texts(backend, pieces)]
+        ids = encode(pieces)
         if short := [
             i for i, text in enumerate(texts) if len(text) > size and len(ids[i]) < wanted
         ]:

@@ -61,7 +61,7 @@ class WholeTextProcessor(TextProcessor[ResultT]):
             return list(map(self._raw_row, texts))
         from_end = self.tokenizer.truncation_side == "left"
         flat = list(chain.from_iterable(texts))
-        ids = enough_ids(self._backend, flat, self.max_length, from_end=from_end)
+        ids = enough_ids(self._ids, flat, self.max_length, from_end=from_end)
         if len(flat) == len(texts):
             grouped = [[own] for own in ids]
         else:

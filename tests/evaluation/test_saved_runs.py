@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from fastnn_client import InputError, evaluate
 from fastnn_client._predictions import typed_json
+from fastnn_client._predictions.fingerprints import fingerprinter
 from fastnn_client.processors import QuestionAnsweringProcessor, TextClassificationProcessor
 
 REVIEWS = [{"text": tiny.sentence(1 + 7 * n % 30, n), "label": n % 2} for n in range(90)]
@@ -156,3 +157,12 @@ def test_a_result_comes_back_as_it_was(value):
 def test_a_file_cannot_name_a_class_that_is_no_record():
     with pytest.raises(ValueError, match="not a class of results"):
         typed_json.load({"$": "subprocess:Popen", "args": "true"})
+
+
+def test_a_fingerprint_stays_what_saved_files_hold():
+    fingerprint = fingerprinter(None)
+    example = {"text": "é", "ids": [1, 2**40], "label": 0.5, "pixels": torch.ones(2, 2)}
+    assert (
+        fingerprint({"source": "a.csv:2", **example}) == fingerprint(example) == "803a253a17544e81"
+    )
+    assert fingerprint({**example, "ids": [1, 2]}) != fingerprint(example)

@@ -59,13 +59,18 @@ def test_texts_and_pairs_in_one_batch_equal_the_tokenizers_rows(tokenizer):
 def test_a_long_text_read_in_part_starts_and_ends_as_the_whole(text, tokenizer, from_end):
     backend = TextClassificationProcessor(tokenizer, labels="ab")._backend
     whole = backend.encode(text, add_special_tokens=False).ids
-    (part,) = enough_ids(backend, [text], 20, from_end=from_end)
+    (part,) = enough_ids(
+        lambda own: [backend.encode(t, add_special_tokens=False).ids for t in own],
+        [text],
+        20,
+        from_end=from_end,
+    )
     kept = slice(-21, None) if from_end else slice(21)
     assert part[kept] == whole[kept]
 
 
 def test_a_huge_text_is_not_tokenized_whole():
-    (ids,) = enough_ids(classifier()._backend, ["good film " * 500_000], 64)
+    (ids,) = enough_ids(classifier()._ids, ["good film " * 500_000], 64)
     assert 64 < len(ids) < 1000
 
 
