@@ -193,7 +193,7 @@ def _answers(ours: bool, url: str, model: str) -> Operation:
         return [np.array(texts, object)]
 
     count = _TEXTS // 10
-    return _warm(run, list(zip(sentences(count, 10), sentences(count, 110), strict=True)))
+    return _warm(run, list(zip(sentences(count, 10), sentences(count, 90), strict=True)))
 
 
 def _images(ours: bool, url: str, model: str) -> Operation:

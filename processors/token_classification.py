@@ -44,8 +44,11 @@ if TYPE_CHECKING:
 
 _NO_TOKEN = -1
 
+# What lies between two spaces: its ids, and each word's start, end and first token.
+_Chunk = tuple[list[int], Sequence[tuple[int, int, int]]]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, init=False)
 class Entity:
     """A run of words of one kind.
 
@@ -62,6 +65,10 @@ class Entity:
     start: int
     end: int
     score: float
+
+    def __init__(self, text: str, label: str, start: int, end: int, score: float) -> None:
+        # A frozen dataclass's own __init__ takes twice as long.
+        vars(self).update(text=text, label=label, start=start, end=end, score=score)
 
 
 @dataclass(frozen=True)
@@ -126,7 +133,8 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
         pad_widths: Sequence[int] = (),
     ) -> None:
         super().__init__(tokenizer, max_length=max_length, pad_widths=pad_widths)
-        self._chunks: WordCache[tuple[list[int], list[tuple[int, int, int]]]] = WordCache()
+        self._chunks: WordCache[_Chunk] = WordCache()
+        self._keeps_words = not any(token.isalnum() for token in tokenizer.get_added_vocab())
         self.overlap = check_overlap(overlap, self.max_length)
         self._splits_punctuation = type(self._backend.model).__name__ == "WordPiece"
         self._use_labels(Labels(labels))
@@ -180,7 +188,10 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
         room = self.max_length - self._templates[1].special
         texts, contexts, counts = [], [], []
         for ids, words in by_kind(examples, self._read_ids, self._tokenize):
-            windows = list(self._windows(len(ids), room, self.overlap))
+            fits = len(ids) <= room
+            windows = (
+                [range(len(ids))] if fits else list(self._windows(len(ids), room, self.overlap))
+            )
             counts.append(len(windows))
             for covers in windows:
                 texts.append([ids[covers.start : covers.stop]])
@@ -211,18 +222,9 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
     def _tokenize_by_word(
         self, texts: Sequence[str], split: Sequence[list[str] | None]
     ) -> list[_Tokenized]:
-        def parts(chunks: list[str]) -> list[tuple[list[int], list[tuple[int, int, int]]]]:
-            """The ids of what lies between two spaces, and the words in it."""
-            encodings = list(encode_texts(self._backend, chunks, offsets=True))
-            found = map(self._find_words, chunks, encodings)
-            return [
-                (one.ids, [(*span, first) for span, first in zip(spans, firsts, strict=True)])
-                for one, (_, spans, firsts) in zip(encodings, found, strict=True)
-            ]
-
         pairs = list(zip(texts, split, strict=True))
         chunked = [text.split(" ") if given is None else given for text, given in pairs]
-        known, tokenized = self._chunks.lookup(chunked, parts), []
+        known, tokenized = self._chunks.lookup(chunked, self._read_chunks), []
         for (text, given), chunks in zip(pairs, chunked, strict=True):
             ids: list[int] = []
             spans, firsts, at = [], [], 0
@@ -239,6 +241,19 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
                 at += len(chunk) + 1
             tokenized.append((ids, _Words(text, spans, firsts)))
         return tokenized
+
+    def _read_chunks(self, chunks: list[str]) -> list[_Chunk]:
+        # Letters and digits are one word, which saves asking the tokenizer for offsets.
+        plain = [one for one in chunks if one.isascii() and one.isalnum() and self._keeps_words]
+        read: dict[str, _Chunk] = {
+            chunk: (encoding.ids, ((0, len(chunk), 0),))
+            for chunk, encoding in zip(plain, encode_texts(self._backend, plain), strict=True)
+        }
+        rest = [one for one in chunks if one not in read]
+        for chunk, one in zip(rest, encode_texts(self._backend, rest, offsets=True), strict=True):
+            _, spans, firsts = self._find_words(chunk, one)
+            read[chunk] = one.ids, [(*span, at) for span, at in zip(spans, firsts, strict=True)]
+        return [read[chunk] for chunk in chunks]
 
     def _read_ids(self, examples: Sequence[Mapping[str, Any]]) -> list[_Tokenized]:
         """A word starts at each token that has a tag or, without tags, at every token."""

@@ -130,7 +130,11 @@ class TokenizedProcessor(Processor[Outputs]):
         columns = read_token_columns(examples, keys)
         ids = columns.pop("input_ids")
         lengths = list(map(len, ids))
-        masks = split_flat(np.ones(sum(lengths), np.int64), lengths)
+        masks = columns.get("attention_mask", [None])
+        if any(mask is None for mask in masks):
+            masks = split_flat(np.ones(sum(lengths), np.int64), lengths)
+        else:
+            del columns["attention_mask"]
         rows = [
             Row({"input_ids": own, "attention_mask": mask}, length=length)
             for own, mask, length in zip(ids, masks, lengths, strict=True)
@@ -253,8 +257,8 @@ class TokenizedProcessor(Processor[Outputs]):
         logits, label = output.tolist(), target.tolist()
         if len(logits) < 2 or not isinstance(logits[0], float) or isinstance(label, float):
             return None
-        text = next((value for value in example.values() if type(value) is str), "")
-        return judge_row(logits, int(label), text, self._label_names)
+        texts = [value for value in example.values() if type(value) is str]
+        return judge_row(logits, int(label), texts[0] if texts else "", self._label_names)
 
     def same_prediction(self, first: Outputs, second: Outputs) -> bool:
         return all(

@@ -1,10 +1,9 @@
 """Sharing out one dataset between ranks, and making sure that it is one dataset."""
 
 import copy
-import numbers
 import zlib
 from collections import UserDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
@@ -13,11 +12,12 @@ import torch
 from torch.utils.data import DataLoader, RandomSampler, WeightedRandomSampler
 
 from fastnn_client._evaluation.ranks import Ranks
+from fastnn_client._predictions.fingerprints import fingerprinter
 from fastnn_client._values.errors import InputError
 from fastnn_client.processors._shared.loading import count, is_indexable, iterate
 
 _ADVICE = "with distributed=True, give every rank the whole dataset, and evaluate shards it"
-_SAMPLED_VALUES = 4096
+_fingerprint = fingerprinter(None)
 _FIELDS = 8  # a longer list holds numbers or words, and no batch's tensors
 
 
@@ -74,7 +74,7 @@ def _is_sharded(data: Any) -> bool:
 def _share_stream(items: Iterator[Any], ranks: Ranks) -> Iterator[tuple[int, Any]]:
     # Every rank reads everything. They compare their checksums when they have finished.
     for position, item in enumerate(items):
-        ranks.checksum = _checksum(item, ranks.checksum)
+        ranks.checksum = _checksum([item], ranks.checksum)
         if position % ranks.size == ranks.rank:
             yield position, item
 
@@ -90,7 +90,7 @@ def _share_loader(loader: DataLoader[Any], ranks: Ranks) -> Iterator[tuple[int, 
         torch.default_generator.manual_seed(0)  # for datasets that augment at random
         ends = [dataset[i] for i in (0, len(dataset) - 1) if len(dataset)]
     chosen = [len(indices) if drawn else indices, getattr(dataset, "indices", None)]
-    require_same(ranks.gather((len(dataset), _checksum([chosen, ends]))))
+    require_same(ranks.gather((len(dataset), _checksum([chosen, *ends]))))
     plan = ranks.gather(plan if ranks.rank == 0 else [])[0]
     own = DataLoader(
         dataset,
@@ -113,20 +113,7 @@ def require_same(fingerprints: list[Any]) -> None:
         )
 
 
-def _checksum(value: Any, start: int = 0) -> int:
-    """A checksum of texts, numbers and arrays, but not of where they lie on this machine."""
-    if isinstance(value, Mapping):
-        value = [item for key, item in value.items() if key not in ("source", "tag_sources")]
-    if isinstance(value, list | tuple | range):
-        for item in value:
-            start = _checksum(item, start)
-        return start
-    if isinstance(value, torch.Tensor | np.ndarray):
-        flat = value.reshape(-1)
-        value = repr(flat[:: len(flat) // _SAMPLED_VALUES + 1].tolist())
-    elif not isinstance(value, bytes):
-        value = str(
-            value if isinstance(value, str | numbers.Number) else getattr(value, "name", "")
-        )
-    data = value if isinstance(value, bytes) else value.encode(errors="surrogatepass")
-    return zlib.crc32(data + b"\0", start)
+def _checksum(values: Iterable[Any], start: int = 0) -> int:
+    for value in values:
+        start = zlib.crc32(_fingerprint(value).encode(), start)
+    return start

@@ -34,7 +34,11 @@ def find_entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
     """
     entities: list[tuple[str, int, int]] = []
     open_kind = None
-    for position, (prefix, kind) in enumerate(map(split_tag, tags)):
+    for position, tag in enumerate(tags):
+        if tag == OUTSIDE:
+            open_kind = None
+            continue
+        prefix, kind = split_tag(tag)
         if prefix in "IE" and kind == open_kind:
             entities[-1] = (kind, entities[-1][1], position + 1)
         elif prefix != OUTSIDE:
