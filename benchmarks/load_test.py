@@ -15,9 +15,9 @@ import numpy as np
 from fastnn_client import FastNNClient, LocalTriton, bench
 from fastnn_client.processors import Processor
 
-_SLEEP_MS, _INSTANCES = 30, 4  # as in models/slow/config.pbtxt
+_SLEEP_MS, _INSTANCES = 60, 4
 _CONCURRENCIES = (1, 12)
-_RATE = 60
+_RATE = 30
 _SECONDS = 4
 _TOLERANCE = 0.1
 _SHORT_QUEUE_MS = 1  # below this, a tenth is less than the scheduler's noise
@@ -84,6 +84,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         shutil.copytree(Path(__file__).parent / "models" / "slow", folder / "models" / "slow")
+        config = folder / "models/slow/config.pbtxt"
+        config.write_text(config.read_text().replace('"30"', f'"{_SLEEP_MS}"'))
         with LocalTriton(folder / "models") as triton:
             for protocol, url in ("gRPC", triton.grpc_url), ("HTTP", triton.http_url):
                 for kind, level in loads:

@@ -8,10 +8,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from benchmarks.clients import ByHand
 
 _IN_FLIGHT = 8
+_LONGEST_ANSWER = 30
 _INPUTS = ("input_ids", "attention_mask")
 
 
@@ -100,17 +102,13 @@ def answer(hand: ByHand, tokenizer: Any, pairs: Sequence[tuple[str, str]]) -> li
             owners = encoding.sequence_ids
             first = owners.index(1)
             last = first + owners.count(1)
-            likely = (np.argsort(-logits[first:last])[:20] + first for logits in (start, end))
-            begins, stops = likely
-            lengths = stops[None] - begins[:, None]
-            sums = start[begins][:, None] + end[stops][None]
-            sums[(lengths < 0) | (lengths >= 30)] = -np.inf
-            row, column = divmod(int(sums.argmax()), len(stops))
-            span = (
-                encoding.token_to_chars(begins[row])[0],
-                encoding.token_to_chars(stops[column])[1],
+            following = np.concatenate(
+                [end[first:last], np.full(_LONGEST_ANSWER - 1, -np.inf, "f4")]
             )
-            found[index] = pairs[index][1][span[0] : span[1]], float(sums[row, column])
+            sums = start[first:last, None] + sliding_window_view(following, _LONGEST_ANSWER)
+            row, more = divmod(int(sums.argmax()), _LONGEST_ANSWER)
+            begin, stop = (encoding.token_to_chars(first + row + n) for n in (0, more))
+            found[index] = pairs[index][1][begin[0] : stop[1]], float(sums[row, more])
     return found
 
 

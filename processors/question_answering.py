@@ -26,6 +26,7 @@ from fastnn_client.processors._shared.file_columns import CellReader, FileColumn
 from fastnn_client.processors._shared.labels import require_score
 from fastnn_client.processors._shared.text import TextProcessor, check_overlap, trim
 from fastnn_client.processors._shared.tokenizing import encode_texts, enough_ids
+from fastnn_client.processors._shared.word_cache import WordCache
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -34,6 +35,8 @@ _log = logging.getLogger(__name__)
 
 _USUAL_LENGTH = 384  # what SQuAD checkpoints are trained and scored with
 _NO_ANSWER = "(no answer)"
+
+_Tokens = tuple[list[int], list[int]]  # ids, and the two offsets of each in turn
 
 
 @dataclass(frozen=True)
@@ -117,6 +120,7 @@ class QuestionAnsweringProcessor(TextProcessor[Answer]):
             self.max_length = min(_USUAL_LENGTH, token_limit(tokenizer) or _USUAL_LENGTH)
         if min(max_answer_length, n_best) < 1:
             raise InputError("max_answer_length and n_best must each be at least 1")
+        self._word_offsets: WordCache[_Tokens] = WordCache()
         self.overlap = check_overlap(overlap, self.max_length)
         self.max_answer_length = max_answer_length
         self.n_best = n_best
@@ -151,10 +155,7 @@ class QuestionAnsweringProcessor(TextProcessor[Answer]):
         contexts = [require_text(example, "context") for example in examples]
         questions = [require_text(example, "question").strip() for example in examples]
         distinct = list(dict.fromkeys(contexts))  # several questions often share one
-        encodings = encode_texts(self._backend, distinct, offsets=True)
-        tokenized = {
-            text: (one.ids, _offsets(one)) for text, one in zip(distinct, encodings, strict=True)
-        }
+        tokenized = dict(zip(distinct, self._with_offsets(distinct), strict=True))
         template = self._templates[2]
         room = self.max_length - template.special
         pairs, notes, counts = [], [], []
@@ -172,6 +173,25 @@ class QuestionAnsweringProcessor(TextProcessor[Answer]):
             row.context, row.truncated = note
         remaining = iter(rows)
         return [list(islice(remaining, count)) for count in counts]
+
+    def _with_offsets(self, texts: Sequence[str]) -> list[tuple[list[int], NDArray[np.int64]]]:
+        """Each text's ids, and the first and past-the-last character of each token."""
+
+        def tokenize(own: Sequence[str]) -> list[_Tokens]:
+            encodings = encode_texts(self._backend, own, offsets=True)
+            return [(one.ids, list(chain.from_iterable(one.offsets))) for one in encodings]
+
+        if self._words is None:
+            return [(ids, _pairs(edges)) for ids, edges in tokenize(texts)]
+        split = [text.split(" ") for text in texts]
+        known, found = self._word_offsets.lookup(split, tokenize), []
+        for words in split:
+            ids, edges = zip(*map(known.__getitem__, words), strict=True)
+            steps = np.fromiter(map(len, words), np.int64, len(words)) + 1
+            starts = np.repeat(steps.cumsum() - steps, list(map(len, ids)))
+            offsets = _pairs(list(chain.from_iterable(edges))) + starts[:, None]
+            found.append((list(chain.from_iterable(ids)), offsets))
+        return found
 
     def outputs_read(self, available: Sequence[str]) -> Sequence[str]:
         return outputs_named(available, "start_logits", "end_logits")
@@ -275,10 +295,8 @@ class QuestionAnsweringProcessor(TextProcessor[Answer]):
         return super().as_example(example)
 
 
-def _offsets(encoding: Any) -> NDArray[np.int64]:
-    """The first and past-the-last character of each token."""
-    flat = np.fromiter(chain.from_iterable(encoding.offsets), np.int64, 2 * len(encoding))
-    return flat.reshape(-1, 2)
+def _pairs(edges: list[int]) -> NDArray[np.int64]:
+    return np.fromiter(edges, np.int64, len(edges)).reshape(-1, 2)
 
 
 def _following(values: NDArray[np.float32], width: int) -> NDArray[np.float32]:

@@ -15,6 +15,7 @@ _TRIAL_SECONDS = 0.1
 _WORTHWHILE_GAIN = 1.1
 _HARMLESS_LOSS = 0.97
 _SERVER_BOUND = 0.03  # the share of its time that the caller must wait for a change to matter
+_QUEUED = 1.6  # how many times as slow as the quickest a request is that waited for another
 _FIRST_REST, _LONGEST_REST = 8, 64  # between searches, counted in trials
 
 
@@ -59,6 +60,7 @@ class _Trial:
     work: float = 0.0
     waited: float = 0.0
     slowest: float = 0.0
+    quickest: float = math.inf  # of the requests of full size
     nbytes: int = 0
     could_grow: bool = False
 
@@ -91,6 +93,7 @@ class Pacer:
         self.generation = 0
         self._trial: _Trial | None = None
         self._starting = True
+        self._quickest: dict[float, float] = {}  # of the requests of full size, by scale
         self._kept: tuple[float, float] | None = None  # while another setting is on trial
         self._search = self._searches()
         next(self._search)
@@ -117,6 +120,8 @@ class Pacer:
     def record(self, load: Load, generation: int, now: float, waited: float) -> None:
         """Take in a reply, in the order of the requests. The caller `waited` so long for it."""
         before = self.scale, self.concurrency
+        if self._is_full_size(load) and generation == self.generation:
+            self._quickest[self.scale] = min(self._quickest.get(self.scale, math.inf), load.seconds)
         if self._starting and load.size:
             self._leap(load)
         if generation == self.generation and before == (self.scale, self.concurrency):
@@ -136,6 +141,9 @@ class Pacer:
         self._concurrency.limit(max(concurrency // 2, self._concurrency.start))
         self._restart()
         return True
+
+    def _is_full_size(self, load: Load) -> bool:
+        return load.size > 0.75 * self.scale
 
     def _restart(self) -> None:
         self.generation += 1
@@ -160,6 +168,8 @@ class Pacer:
         trial.work += load.work
         trial.waited += waited
         trial.slowest = max(trial.slowest, load.seconds)
+        if self._is_full_size(load):
+            trial.quickest = min(trial.quickest, load.seconds)
         trial.nbytes = max(trial.nbytes, load.nbytes)
         trial.could_grow |= load.could_grow
         # Replies may come in bursts, so only whole rounds are counted.
@@ -231,4 +241,10 @@ class Pacer:
         ]
         if setting is self._scale:
             limits.append(_LARGEST_REQUEST_BYTES / nbytes if usual.could_grow else 1)
+        elif (
+            max(_QUICK_SECONDS, _QUEUED * self._quickest.get(self.scale, math.inf))
+            < usual.quickest
+            < math.inf
+        ):
+            return 1  # full batches wait already, and on a CPU a longer queue slows the model
         return min(setting.most / setting.value, math.floor(min(limits)))

@@ -7,7 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from text import tiny_checkpoints as tiny
 
-from fastnn_client.processors import TextClassificationProcessor, TokenClassificationProcessor
+from fastnn_client.processors import (
+    QuestionAnsweringProcessor,
+    TextClassificationProcessor,
+    TokenClassificationProcessor,
+)
 
 PIECES = [*tiny.WORDS[:4], " ", " ", "  ", "\t", "\n", "\xa0", "\u0301", "É", "Σ", "東", "\0", ","]
 texts = st.lists(st.sampled_from([*PIECES, "[MASK]", "x" * 60, "\u200b"]), max_size=12).map("".join)
@@ -15,6 +19,7 @@ TOKENIZER = tiny.wordpiece_tokenizer()
 CLASSIFIER = TextClassificationProcessor(TOKENIZER, labels=tiny.SENTIMENTS)
 TAGGER, UNCACHED = (TokenClassificationProcessor(TOKENIZER, labels=tiny.TAGS) for _ in range(2))
 UNCACHED._words = None
+ANSWERER = QuestionAnsweringProcessor(TOKENIZER)
 
 
 @given(st.lists(texts, min_size=1, max_size=4))
@@ -32,6 +37,13 @@ def test_a_tagger_finds_the_same_words(example):
         for tagger in (TAGGER, UNCACHED)
     )
     assert cached == plain
+
+
+@given(texts)
+def test_an_answerer_has_the_tokenizers_offsets(text):
+    ((ids, offsets),) = ANSWERER._with_offsets([text])
+    expected = TOKENIZER(text, add_special_tokens=False, return_offsets_mapping=True)
+    assert (ids, list(map(tuple, offsets))) == (expected.input_ids, expected.offset_mapping)
 
 
 @pytest.mark.parametrize("added", ["paris london", "paris\tlondon"])
