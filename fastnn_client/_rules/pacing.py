@@ -15,7 +15,7 @@ _TRIAL_SECONDS = 0.1
 _WORTHWHILE_GAIN = 1.1
 _HARMLESS_LOSS = 0.97
 _SERVER_BOUND = 0.03  # the share of its time that the caller must wait for a change to matter
-_QUEUED = 1.6  # how many times as slow as the quickest a request is that waited for another
+_QUEUED = 1.4  # how many times as slow as the quickest a request is that waited for another
 _FIRST_REST, _LONGEST_REST = 8, 64  # between searches, counted in trials
 
 
@@ -120,8 +120,9 @@ class Pacer:
     def record(self, load: Load, generation: int, now: float, waited: float) -> None:
         """Take in a reply, in the order of the requests. The caller `waited` so long for it."""
         before = self.scale, self.concurrency
-        if self._is_full_size(load) and generation == self.generation:
-            self._quickest[self.scale] = min(self._quickest.get(self.scale, math.inf), load.seconds)
+        if generation == self.generation:
+            quickest = self._quickest.get(self.scale, math.inf)
+            self._quickest[self.scale] = min(quickest, self._seconds_at_full_size(load))
         if self._starting and load.size:
             self._leap(load)
         if generation == self.generation and before == (self.scale, self.concurrency):
@@ -142,8 +143,14 @@ class Pacer:
         self._restart()
         return True
 
-    def _is_full_size(self, load: Load) -> bool:
-        return load.size > 0.75 * self.scale
+    def _seconds_at_full_size(self, load: Load) -> float:
+        share = load.size / self.scale
+        return load.seconds / share if share > 0.5 else math.inf
+
+    def _is_queued(self, trial: _Trial) -> bool:
+        """Whether a slow server's every batch waited for another."""
+        unqueued = self._quickest.get(self.scale, math.inf)
+        return max(_QUICK_SECONDS, _QUEUED * unqueued) < trial.quickest < math.inf
 
     def _restart(self) -> None:
         self.generation += 1
@@ -168,8 +175,7 @@ class Pacer:
         trial.work += load.work
         trial.waited += waited
         trial.slowest = max(trial.slowest, load.seconds)
-        if self._is_full_size(load):
-            trial.quickest = min(trial.quickest, load.seconds)
+        trial.quickest = min(trial.quickest, self._seconds_at_full_size(load))
         trial.nbytes = max(trial.nbytes, load.nbytes)
         trial.could_grow |= load.could_grow
         # Replies may come in bursts, so only whole rounds are counted.
@@ -182,6 +188,9 @@ class Pacer:
     def _searches(self) -> Generator[None, _Trial, None]:
         rest = _FIRST_REST
         usual = yield
+        if self._is_queued(usual):  # it is busy already, and a short run would only pay for trials
+            for _ in range(rest):
+                usual = yield
         while True:
             before = self.scale, self.concurrency
             for setting in self._scale, self._concurrency:
@@ -241,10 +250,6 @@ class Pacer:
         ]
         if setting is self._scale:
             limits.append(_LARGEST_REQUEST_BYTES / nbytes if usual.could_grow else 1)
-        elif (
-            max(_QUICK_SECONDS, _QUEUED * self._quickest.get(self.scale, math.inf))
-            < usual.quickest
-            < math.inf
-        ):
-            return 1  # full batches wait already, and on a CPU a longer queue slows the model
+        elif self._is_queued(usual):
+            return 1  # on a CPU, a longer queue even slows the model
         return min(setting.most / setting.value, math.floor(min(limits)))
