@@ -70,8 +70,9 @@ def perf_analyzer(command: str, url: str, kind: str, level: int, folder: Path) -
 def agree(figures: Figures, reference: Figures, kind: str) -> bool:
     close = [abs(a - b) <= _TOLERANCE * b for a, b in zip(figures, reference, strict=True)]
     short = max(figures.queue_ms, reference.queue_ms) < _SHORT_QUEUE_MS
-    # At a rate, the two draw other times, and the mean wait comes from a few bursts.
-    return close[0] and close[1] and (close[2] or short or kind == "rate")
+    if kind == "rate":  # the two draw other times, which decide the count and the mean wait
+        return close[1] and abs(figures.throughput - _RATE) <= _TOLERANCE * _RATE
+    return close[0] and close[1] and (close[2] or short)
 
 
 def main() -> None:

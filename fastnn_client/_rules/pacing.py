@@ -15,8 +15,7 @@ _TRIAL_SECONDS = 0.1
 _WORTHWHILE_GAIN = 1.1
 _HARMLESS_LOSS = 0.97
 _SERVER_BOUND = 0.03  # the share of its time that the caller must wait for a change to matter
-_QUEUED = 1.4  # how many times as slow as the quickest a request is that waited for another
-_FIRST_REST, _LONGEST_REST = 8, 64  # between searches, counted in trials
+_FIRST_REST, _BUSY_REST, _LONGEST_REST = 8, 32, 64  # between searches, counted in trials
 
 
 class Load(NamedTuple):
@@ -60,13 +59,19 @@ class _Trial:
     work: float = 0.0
     waited: float = 0.0
     slowest: float = 0.0
-    quickest: float = math.inf  # of the requests of full size
+    shortest_gap: float = math.inf  # between two replies
     nbytes: int = 0
     could_grow: bool = False
 
     @property
     def throughput(self) -> float:
         return self.work / self.elapsed or math.ulp(0)
+
+    @property
+    def took_turns(self) -> bool:
+        """Whether a slow server worked through a queue. Replies from afar come in bursts."""
+        is_even = self.shortest_gap > 0.4 * self.elapsed / self.requests
+        return is_even and self.slowest > _QUICK_SECONDS
 
 
 class Pacer:
@@ -93,7 +98,6 @@ class Pacer:
         self.generation = 0
         self._trial: _Trial | None = None
         self._starting = True
-        self._quickest: dict[float, float] = {}  # of the requests of full size, by scale
         self._kept: tuple[float, float] | None = None  # while another setting is on trial
         self._search = self._searches()
         next(self._search)
@@ -120,9 +124,6 @@ class Pacer:
     def record(self, load: Load, generation: int, now: float, waited: float) -> None:
         """Take in a reply, in the order of the requests. The caller `waited` so long for it."""
         before = self.scale, self.concurrency
-        if generation == self.generation:
-            quickest = self._quickest.get(self.scale, math.inf)
-            self._quickest[self.scale] = min(quickest, self._seconds_at_full_size(load))
         if self._starting and load.size:
             self._leap(load)
         if generation == self.generation and before == (self.scale, self.concurrency):
@@ -143,15 +144,6 @@ class Pacer:
         self._restart()
         return True
 
-    def _seconds_at_full_size(self, load: Load) -> float:
-        share = load.size / self.scale
-        return load.seconds / share if share > 0.5 else math.inf
-
-    def _is_queued(self, trial: _Trial) -> bool:
-        """Whether a slow server's every batch waited for another."""
-        unqueued = self._quickest.get(self.scale, math.inf)
-        return max(_QUICK_SECONDS, _QUEUED * unqueued) < trial.quickest < math.inf
-
     def _restart(self) -> None:
         self.generation += 1
         self._trial = None
@@ -170,12 +162,12 @@ class Pacer:
         if trial is None:
             self._trial = _Trial(began=now)
             return
+        trial.shortest_gap = min(trial.shortest_gap, now - trial.began - trial.elapsed)
         trial.elapsed = now - trial.began
         trial.requests += 1
         trial.work += load.work
         trial.waited += waited
         trial.slowest = max(trial.slowest, load.seconds)
-        trial.quickest = min(trial.quickest, self._seconds_at_full_size(load))
         trial.nbytes = max(trial.nbytes, load.nbytes)
         trial.could_grow |= load.could_grow
         # Replies may come in bursts, so only whole rounds are counted.
@@ -188,9 +180,13 @@ class Pacer:
     def _searches(self) -> Generator[None, _Trial, None]:
         rest = _FIRST_REST
         usual = yield
-        if self._is_queued(usual):  # it is busy already, and a short run would only pay for trials
+        if usual.took_turns and self._scale.most > 1:
+            # Only larger requests can help it. On a CPU, a longer queue even slows the model.
+            usual = yield from self._raise(self._scale, usual)
+            rest = _BUSY_REST if self.scale == 1 else 0
             for _ in range(rest):
                 usual = yield
+            rest = max(rest, _FIRST_REST)
         while True:
             before = self.scale, self.concurrency
             for setting in self._scale, self._concurrency:
@@ -250,6 +246,4 @@ class Pacer:
         ]
         if setting is self._scale:
             limits.append(_LARGEST_REQUEST_BYTES / nbytes if usual.could_grow else 1)
-        elif self._is_queued(usual):
-            return 1  # on a CPU, a longer queue even slows the model
         return min(setting.most / setting.value, math.floor(min(limits)))

@@ -16,6 +16,7 @@ SERVERS = {
     "a small CPU": (0.002, 0.45, 0, 1),
     "a GPU": (0.006, 0.001, 0.001, 1),
     "a large model on a GPU": (0.08, 0.02, 0.001, 1),
+    "a slow call on a GPU": (0.3, 0.002, 0.001, 1),
     "a distant GPU": (0.006, 0.001, 0.04, 1),
     "a very distant GPU": (0.006, 0.001, 0.4, 1),
     "replicas behind a balancer": (0.01, 0.3, 0.002, 12),
@@ -55,6 +56,12 @@ def test_a_saturated_server_gets_no_long_queue():
     pacer = Pacer(2, 64, 60, sized=True)
     simulate(SERVERS["a small CPU"], pacer, seconds=3600)
     assert pacer.settled[1] <= 4
+
+
+def test_a_short_run_on_a_busy_cpu_has_one_trial():
+    pacer = Pacer(2, 64, 60, sized=True)
+    simulate(SERVERS["a small CPU"], pacer, seconds=60)
+    assert (pacer.generation, pacer.settled) == (2, (1, 2))
 
 
 def test_given_values_are_kept():
