@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks import evaluations, reporting, startup, throughput, transfers
 from benchmarks.measuring import Results
 
-_ROUNDS = 9
+_ROUNDS = 5
 _ROUNDS_OF_LONG_WORK = 3
 _TRANSFERS = ("small", "large", "in_flight", "strings", "stream")
 _WORKS = (*_TRANSFERS, *throughput.WORKS, "questions", "growth", "startup")
@@ -17,7 +17,7 @@ _WORKS = (*_TRANSFERS, *throughput.WORKS, "questions", "growth", "startup")
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("--only", action="append", choices=_WORKS, help="repeatable")
-    parser.add_argument("--rounds", type=int, help="default: 9, or 3 of whole runs")
+    parser.add_argument("--rounds", type=int, help="default: 5, or 3 of whole runs")
     parser.add_argument("--xquad", type=Path, help="xquad.en.json; questions needs it")
     parser.add_argument("--every", type=int, default=3, help="take every nth question")
     parser.add_argument("--chart", type=Path, help="a PNG to write")

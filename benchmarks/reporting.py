@@ -8,6 +8,7 @@ from benchmarks.measuring import Results
 from benchmarks.targets import TARGETS
 
 _CHARTED = {
+    "texts_sleeping": "50,000 short texts",
     "small": "One small request",
     "large": "19 MB, there and back",
     "strings": "4,096 strings, there and back",
@@ -50,7 +51,7 @@ def draw_chart(results: Mapping[str, Results], path: Path) -> None:
     figure = Figure(figsize=(8, 0.27 * sum(heights) + 1), layout="constrained")
     panels = figure.subplots(len(works), height_ratios=heights, squeeze=False)[:, 0]
     for work, panel in zip(works, panels, strict=True):
-        scale, unit = (1e3, "s") if work == "questions" else (1, "ms")
+        scale, unit = (1e3, "s") if work in ("questions", "texts_sleeping") else (1, "ms")
         times = {
             n: median(r.wall_ms for r in rounds) / scale for n, rounds in results[work].items()
         }
