@@ -70,7 +70,7 @@ def command(
         from fastnn_client._evaluation.ranks import join_ranks
         from fastnn_client._evaluation.scoring import make_scorer
         from fastnn_client._export.pretrained import load_model
-        from fastnn_client._predictions.writers import open_writer
+        from fastnn_client._predictions.output_files import open_writer
 
         writer = open_writer(predictions, resume, lines_only=True) if predictions else None
         examples = data_flags.read(job.task, labels=True, label_map=renamed)

@@ -18,7 +18,7 @@ from fastnn_client._values.errors import InputError
 from fastnn_client.processors._table import processor_class
 
 if TYPE_CHECKING:
-    from fastnn_client._predictions.writers import LinesWriter
+    from fastnn_client._predictions.output_files import LinesWriter
 
 
 @with_option_groups
@@ -53,7 +53,7 @@ def command(
     with open_job(model_flags, connection) as job:
         from fastnn_client._evaluation.pipeline import Pipeline
         from fastnn_client._evaluation.prediction import write_predictions
-        from fastnn_client._predictions.writers import open_writer
+        from fastnn_client._predictions.output_files import open_writer
 
         writer = open_writer(output, resume)
         if output and processor_class(job.task).sent_as == "speak":

@@ -21,7 +21,7 @@ from fastnn_client._evaluation.progress import estimate, progress_bar
 from fastnn_client._evaluation.ranks import Ranks
 from fastnn_client._evaluation.sharding import require_same, share
 from fastnn_client._evaluation.tally import Tally
-from fastnn_client._predictions.writers import LinesWriter
+from fastnn_client._predictions.output_files import LinesWriter
 from fastnn_client._reports.report import Report, Run, Timing
 from fastnn_client._reports.server_times import ServerStatistics
 from fastnn_client._values.errors import FastNNError, InputError

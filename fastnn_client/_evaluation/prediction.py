@@ -14,8 +14,8 @@ from fastnn_client._evaluation.progress import estimate, progress_bar
 from fastnn_client._evaluation.provenance import run_identity
 from fastnn_client._evaluation.sharding import numbered
 from fastnn_client._predictions.fingerprints import fingerprinter
+from fastnn_client._predictions.output_files import LinesWriter
 from fastnn_client._predictions.prediction_lines import identify, keep_columns, prediction_record
-from fastnn_client._predictions.writers import LinesWriter
 from fastnn_client.processors._shared.base import Processor, ResultT
 from fastnn_client.processors._shared.example_errors import blame, name_example
 

@@ -15,7 +15,7 @@ from fastnn_client._evaluation.outcomes import ExampleScorer, Scorer
 from fastnn_client._evaluation.pipeline import Pipeline
 from fastnn_client._evaluation.ranks import join_ranks
 from fastnn_client._evaluation.sender import require_blocking
-from fastnn_client._predictions.writers import open_writer
+from fastnn_client._predictions.output_files import open_writer
 from fastnn_client._reports.report import Report
 from fastnn_client._values.errors import InputError
 from fastnn_client.metrics import Metric

@@ -61,7 +61,7 @@ class TritonPythonModel:
             samples[:length], sampling_rate=extractor.sampling_rate, return_tensors="pt"
         )
         tokens = self._model.generate(features.input_features, num_beams=1, **options)
-        return self._processor.decode(tokens[0], skip_special_tokens=True).strip()
+        return str(self._processor.decode(tokens[0], skip_special_tokens=True).strip())
 
     def _options(self, prefix: str) -> dict[str, str]:
         """The language and the task that a prefix names. With none, Whisper finds the language."""
