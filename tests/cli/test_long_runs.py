@@ -57,14 +57,16 @@ def test_a_name_is_never_given_another_format(predict, name, cause):
 @pytest.mark.parametrize("name", ["v.jsonl", "v.npy"])
 def test_predict_resumes(predict, name):
     journal = Path(name if name == "v.jsonl" else "v.npy.jsonl")
-    predict("embedder", "-o", name, "--batch-tokens", 1)
+    # Triton joins requests that are in flight together, and a CPU may round a batch differently.
+    alone = "--batch-tokens", 1, "--concurrency", 1
+    predict("embedder", "-o", name, *alone)
     whole, content = Path(name).read_bytes(), journal.read_bytes()
     journal.write_bytes(content[: len(content) // 2])
     assert (
         "option pooling"
         in predict("embedder", "-o", name, "--resume", "--option", "pooling=cls").failure()
     )
-    assert predict("embedder", "-o", name, "--resume", "--batch-tokens", 1).code == 0
+    assert predict("embedder", "-o", name, "--resume", *alone).code == 0
     assert (Path(name).read_bytes(), journal.read_bytes()) == (whole, content)
 
 
