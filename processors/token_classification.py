@@ -44,8 +44,8 @@ if TYPE_CHECKING:
 
 _NO_TOKEN = -1
 
-# What lies between two spaces: its ids, and each word's start, end and first token.
-_Chunk = tuple[list[int], Sequence[tuple[int, int, int]]]
+# What lies between two spaces: its ids, and each word with its start and its first token.
+_Chunk = tuple[list[int], Sequence[tuple[str, int, int]]]
 
 
 @dataclass(frozen=True, init=False)
@@ -88,7 +88,8 @@ class Tagging:
 
 class _Words(NamedTuple):
     text: str
-    spans: list[tuple[int, int]]
+    words: Sequence[str]
+    starts: Sequence[int]
     first_tokens: list[int]
 
 
@@ -227,32 +228,34 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
         known, tokenized = self._chunks.lookup(chunked, self._read_chunks), []
         for (text, given), chunks in zip(pairs, chunked, strict=True):
             ids: list[int] = []
-            spans, firsts, at = [], [], 0
+            words, starts, firsts, at = [], [], [], 0
             for chunk in chunks:
-                own, words = known[chunk]
+                own, inside = known[chunk]
                 if given is not None:
-                    spans.append((at, at + len(chunk)))
+                    words.append(chunk)
+                    starts.append(at)
                     firsts.append(len(ids) if own else _NO_TOKEN)
                 else:
-                    for start, end, first in words:
-                        spans.append((at + start, at + end))
+                    for word, start, first in inside:
+                        words.append(word)
+                        starts.append(at + start)
                         firsts.append(len(ids) + first)
                 ids += own
                 at += len(chunk) + 1
-            tokenized.append((ids, _Words(text, spans, firsts)))
+            tokenized.append((ids, _Words(text, words, starts, firsts)))
         return tokenized
 
     def _read_chunks(self, chunks: list[str]) -> list[_Chunk]:
         # Letters and digits are one word, which saves asking the tokenizer for offsets.
         plain = [one for one in chunks if one.isascii() and one.isalnum() and self._keeps_words]
         read: dict[str, _Chunk] = {
-            chunk: (encoding.ids, ((0, len(chunk), 0),))
+            chunk: (encoding.ids, ((chunk, 0, 0),))
             for chunk, encoding in zip(plain, encode_texts(self._backend, plain), strict=True)
         }
         rest = [one for one in chunks if one not in read]
         for chunk, one in zip(rest, encode_texts(self._backend, rest, offsets=True), strict=True):
-            _, spans, firsts = self._find_words(chunk, one)
-            read[chunk] = one.ids, [(*span, at) for span, at in zip(spans, firsts, strict=True)]
+            _, words, starts, firsts = self._find_words(chunk, one)
+            read[chunk] = one.ids, tuple(zip(words, starts, firsts, strict=True))
         return [read[chunk] for chunk in chunks]
 
     def _read_ids(self, examples: Sequence[Mapping[str, Any]]) -> list[_Tokenized]:
@@ -263,7 +266,7 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
             firsts = [i for i in range(len(ids)) if tags is None or not _is_ignored(tags[i])]
             pieces = (ids[start:stop] for start, stop in pairwise([*firsts, len(ids)]))
             words = [self._backend.decode(piece, False).strip() for piece in pieces]
-            found.append((ids, _Words(" ".join(words), _spans(words), firsts)))
+            found.append((ids, _Words(" ".join(words), words, _starts(words), firsts)))
         return found
 
     def _own_tokens(self, example: Mapping[str, Any]) -> tuple[list[int], list[Any] | None]:
@@ -301,7 +304,7 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
                 spans.append((start, end))
                 first_tokens.append(token)
             previous = word_ids[token]
-        return _Words(text, spans, first_tokens)
+        return _Words(text, [text[a:b] for a, b in spans], [a for a, _ in spans], first_tokens)
 
     def _continues_word(self, text: str, start: int) -> bool:
         # SentencePiece's words run from space to space, which would put the comma into "Paris,".
@@ -329,16 +332,16 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
         ]
 
     def join_rows(self, parts: Sequence[Any], rows: Sequence[Row]) -> Tagging:
-        text, spans, first_tokens = rows[0].context[0]
+        text, words, starts, first_tokens = rows[0].context[0]
         tag_ids, scores = parts[0] if len(parts) == 1 else _most_central(parts, rows)
         names = self.labels.names
         tags = [OUTSIDE if i == _NO_TOKEN else names[tag_ids[i]] for i in first_tokens]
-        entities, word_scores = [], [scores[i] for i in first_tokens] if scores else []
+        entities = []
         for kind, first, last in find_entities(self._in_scheme(tags)):
-            start, end = spans[first][0], spans[last - 1][1]
-            score = sum(word_scores[first:last]) / (last - first)
+            start, end = starts[first], starts[last - 1] + len(words[last - 1])
+            score = sum(map(scores.__getitem__, first_tokens[first:last])) / (last - first)
             entities.append(Entity(text[start:end], kind, start, end, score))
-        return Tagging(tuple(entities), tuple([text[a:b] for a, b in spans]), tuple(tags))
+        return Tagging(tuple(entities), tuple(words), tuple(tags))
 
     def _in_scheme(self, tags: Sequence[str]) -> list[str]:
         if self._joins_words:
@@ -430,25 +433,25 @@ def _read_words(example: Mapping[str, Any]) -> list[str]:
         isinstance(word, str) for word in words
     ):
         raise InputError(f"'tokens' must be a list of strings, not {words!r:.80}")
-    return list(words)
+    return list(map(str, words))  # numpy has its own kind
 
 
 def _is_ignored(tag: Any) -> bool:
     return bool(tag == IGNORED)
 
 
-def _spans(words: list[str]) -> list[tuple[int, int]]:
-    """Where the words lie when they are joined by spaces."""
-    starts = accumulate([len(word) + 1 for word in words], initial=0)
-    return [(start, following - 1) for start, following in pairwise(starts)]
+def _starts(words: list[str]) -> list[int]:
+    """Where the words begin when they are joined by spaces."""
+    return list(accumulate([len(word) + 1 for word in words], initial=0))[:-1]
 
 
 def _place_words(text: str, words: list[str], encoding: Any) -> _Words:
     """Each word's characters, and its first token. A tokenizer may drop a word altogether."""
-    spans, starts = _spans(words), [start for start, _ in encoding.offsets]
+    starts, token_starts = _starts(words), [start for start, _ in encoding.offsets]
+    ends = (start + len(word) for start, word in zip(starts, words, strict=True))
     # A token may start at the space before its word.
-    bounds = [0, *[bisect_left(starts, end) for _, end in spans]]
-    return _Words(text, spans, [a if a < b else _NO_TOKEN for a, b in pairwise(bounds)])
+    bounds = [0, *[bisect_left(token_starts, end) for end in ends]]
+    return _Words(text, words, starts, [a if a < b else _NO_TOKEN for a, b in pairwise(bounds)])
 
 
 def _most_central(parts: Sequence[Any], rows: Sequence[Row]) -> tuple[list[int], list[float]]:

@@ -64,7 +64,8 @@ _encode = json.JSONEncoder(default=_stand_in, skipkeys=True, check_circular=Fals
 
 def _packed(example: Any) -> bytes:
     """An example's content. JSON would serve for all, but marshal is five times as fast."""
-    if isinstance(example, dict):
+    is_plain = type(example) is dict and _SIMPLE.issuperset(map(type, example.values()))
+    if isinstance(example, dict) and not (is_plain and example.keys().isdisjoint(_PLACES)):
         # With a `row_source`, `source` is a column of the user's.
         places = _PLACES["row_source" in example :]
         example = {
