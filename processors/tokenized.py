@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +45,23 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 _SMALL_BYTES = 2**14
+_FEW_CLASSES = 32
+
+
+class _Logits(Outputs):
+    """One example's class scores as floats. A tensor for each takes a fifth of an evaluation."""
+
+    __slots__ = ("_floats", "_name")
+
+    def __init__(self, name: str, floats: list[float]) -> None:
+        self._name, self._floats = name, floats
+
+    @property
+    def _tensors(self) -> dict[str, Any]:  # type: ignore[override]
+        return {self._name: torch.tensor(self._floats, dtype=torch.float32)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._name, self._floats)
 
 
 class TokenizedProcessor(Processor[Outputs]):
@@ -67,6 +85,7 @@ class TokenizedProcessor(Processor[Outputs]):
     bare_key = "input_ids"
     single_row = True
     _matches_class_names = True
+    _only_scores = False  # no code of the user's then sees its batches or its results
 
     def __init__(
         self,
@@ -121,6 +140,7 @@ class TokenizedProcessor(Processor[Outputs]):
 
     def _for_scoring(self, examples: Any) -> Self:
         fitted = copy.copy(self)
+        fitted._only_scores = type(self) is TokenizedProcessor
         if self._next_token.is_causal:
             fitted.padding_side = "right"  # GPT-2 counts positions from the first column
         return fitted
@@ -174,6 +194,8 @@ class TokenizedProcessor(Processor[Outputs]):
         width = batch["input_ids"].shape[1]
         for row in rows:
             row.context = width
+        if self._only_scores:
+            return batch
         labels = [row["labels"] for row in rows if "labels" in row]
         if len(labels) == len(rows):
             per_token = all(_is_per_token(row["labels"], row.length) for row in rows)
@@ -185,6 +207,10 @@ class TokenizedProcessor(Processor[Outputs]):
         return batch
 
     def decode_batch(self, outputs: Mapping[str, Any], rows: Sequence[Row]) -> list[Outputs]:
+        if self._only_scores and len(outputs) == 1:
+            ((name, output),) = outputs.items()
+            if _holds_few_floats(output) and not has_token_axis(name, output[0], rows[0].context):
+                return [_Logits(name, floats) for floats in output.tolist()]
         results: list[dict[str, Any]] = [{} for _ in rows]
         for name, output in outputs.items():
             for result, value in zip(results, self._split(name, output, rows), strict=True):
@@ -234,6 +260,10 @@ class TokenizedProcessor(Processor[Outputs]):
         return () if self._labels.are_placeholders else self._labels.names
 
     def metric_inputs(self, results: Sequence[Outputs], targets: Sequence[Any]) -> tuple[Any, Any]:
+        if all(type(result) is _Logits for result in results):
+            with suppress(ValueError, RuntimeError):  # what differs in shape is named below
+                floats = np.array([result._floats for result in results], np.float32)
+                return torch.from_numpy(floats), torch.stack(list(targets))
         outputs = [_only(result) for result in results]
         shifted = list(map(_is_shifted, outputs, targets)) if outputs[0].ndim == 2 else []
         if any(shifted):
@@ -251,10 +281,15 @@ class TokenizedProcessor(Processor[Outputs]):
         return scores, expected
 
     def judge(self, example: Any, result: Outputs, target: Any) -> Verdict | None:
-        output = _only(result)
-        if target.ndim or type(output) is not torch.Tensor or output.ndim != 1:
+        if target.ndim:
             return None
-        logits, label = output.tolist(), target.tolist()
+        if type(result) is _Logits:
+            logits = result._floats
+        elif type(output := _only(result)) is torch.Tensor and output.ndim == 1:
+            logits = output.tolist()
+        else:
+            return None
+        label = target.tolist()
         if len(logits) < 2 or not isinstance(logits[0], float) or isinstance(label, float):
             return None
         texts = [value for value in example.values() if type(value) is str]
@@ -292,6 +327,12 @@ class TokenizedProcessor(Processor[Outputs]):
 def _class_id(label: int) -> torch.Tensor:
     """Shared, as making and freeing a tensor for each example takes a tenth of a run."""
     return torch.tensor(label)
+
+
+def _holds_few_floats(output: Any) -> bool:
+    """Whether each row is the same after a trip through a short list."""
+    is_plain = output.dtype is torch.float32 and output.is_cpu and output.ndim == 2
+    return bool(is_plain and output.shape[1] <= _FEW_CLASSES)
 
 
 def _is_per_token(labels: Any, length: int) -> bool:

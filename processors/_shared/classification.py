@@ -95,7 +95,7 @@ def judge_row(
     pair = (names[target], names[best]) if named else (str(target), str(best))
     error = 0.0
     if counts and best != target:
-        error = 1 - exp(logits[target] - top) / sum(exp(logit - top) for logit in logits)
+        error = 1 - exp(logits[target] - top) / sum([exp(logit - top) for logit in logits])
     return Verdict(text, *pair, error, [pair] if counts else [])
 
 

@@ -14,10 +14,14 @@ from hypothesis.extra import numpy as arrays
 from text import tiny_checkpoints as tiny
 from torch.utils.data import DataLoader, TensorDataset
 
-from fastnn_client import InputError, evaluate
+from fastnn_client import InputError, Outputs, evaluate
 from fastnn_client._predictions import typed_json
 from fastnn_client._predictions.fingerprints import fingerprinter
-from fastnn_client.processors import QuestionAnsweringProcessor, TextClassificationProcessor
+from fastnn_client.processors import (
+    QuestionAnsweringProcessor,
+    TextClassificationProcessor,
+    TokenizedProcessor,
+)
 
 REVIEWS = [{"text": tiny.sentence(1 + 7 * n % 30, n), "label": n % 2} for n in range(90)]
 QUESTIONS = [
@@ -69,6 +73,27 @@ def test_a_file_cut_anywhere_resumes_to_the_same_score(served, tmp_path, model, 
             if path.suffix == ".jsonl" and kind:
                 assert again.resumed == content[:size].count(b"\n")
     assert again.resumed == whole.examples
+
+
+def test_tokenized_rows_score_and_resume_as_with_a_subclass_that_sees_tensors(served, tmp_path):
+    class SeesTensors(TokenizedProcessor):
+        def judge(self, example, result, target):
+            assert type(result) is Outputs
+            return super().judge(example, result, target)
+
+    def run(kind, name):
+        options = {"resume": True, "batch_tokens": 1, "concurrency": 1, "progress": False}
+        report = evaluate(client, rows, kind(), predictions=tmp_path / name, **options)
+        saved = [line["exact"] for line in read(tmp_path / name)]
+        return report.metrics, report.confusion, report.worst_errors, saved
+
+    with served.client("sentiment") as client:
+        tokenizer = TextClassificationProcessor.from_client(client).tokenizer
+        rows = [{**tokenizer(review["text"]), "labels": review["label"]} for review in REVIEWS]
+        expected, path = run(SeesTensors, "subclass.jsonl"), tmp_path / "plain.jsonl"
+        assert run(TokenizedProcessor, path.name) == expected
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+        assert run(TokenizedProcessor, path.name) == expected
 
 
 def test_other_data_and_options_are_refused_and_the_file_is_kept(served, tmp_path):

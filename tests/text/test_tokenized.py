@@ -75,6 +75,7 @@ def test_a_long_row_is_cut_before_its_separator():
     [
         ([{"text": "good"}], "no 'input_ids'; it has: text"),
         (["good"], "list of integers"),
+        *(([{"input_ids": [1, odd]}], "list of integers") for odd in (2.5, "2", None, 2**70)),
         ([{"input_ids": [[1, 2], [3, 4]]}], "list of integers"),
         ([{"input_ids": [1, 2], "attention_mask": [1]}], "2 tokens"),
         ([{"input_ids": [1], "label": 1}, {"input_ids": [1]}], "example 1 has no label"),
