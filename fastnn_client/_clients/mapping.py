@@ -1,5 +1,6 @@
 """Many jobs at once: lazily, in order, and never far ahead of their reader."""
 
+import sys
 from collections import deque
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -63,6 +64,9 @@ class OrderedMap(Generic[Result]):
         waited: The seconds that `next` has spent waiting for results.
     """
 
+    # The exit handlers have then stopped the pool, and every module's names may be gone.
+    _is_finalizing = staticmethod(sys.is_finalizing)
+
     def __init__(
         self,
         session: Session,
@@ -114,7 +118,7 @@ class OrderedMap(Generic[Result]):
 
     def close(self) -> None:
         self._items = None
-        if self._pool is not None:
+        if self._pool is not None and not self._is_finalizing():
             self._pool.close()
 
     def _is_full(self) -> bool:

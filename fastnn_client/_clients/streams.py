@@ -1,5 +1,6 @@
 """The iterators that users hold. However one is left, its request is cancelled."""
 
+import sys
 from collections.abc import AsyncIterator, Iterator
 from typing import Generic, Protocol, TypeVar
 
@@ -21,6 +22,9 @@ class Source(Protocol[_Item_co]):
 
 
 class _Reader(Generic[Item]):
+    # The exit handlers have then cancelled the request, and every module's names may be gone.
+    _is_finalizing = staticmethod(sys.is_finalizing)
+
     def __init__(self, source: Source[Item], client: object) -> None:
         self._source = source
         self._client = client  # kept alive
@@ -29,7 +33,8 @@ class _Reader(Generic[Item]):
     def close(self) -> None:
         """Cancel the request on the server, if it still runs."""
         self._finished = True
-        self._source.close()
+        if not self._is_finalizing():
+            self._source.close()
 
     __del__ = close
 

@@ -1,6 +1,7 @@
 """Garbage collection by the clock during a run, and not by the count of new objects."""
 
 import gc
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import monotonic
@@ -27,10 +28,11 @@ def timed_collections() -> Iterator[Callable[[], None]]:
             gc.collect(1 if rounds % _ROUNDS_TO_A_FULL_COLLECTION else 2)
             last = monotonic()
 
+    is_finalizing = sys.is_finalizing  # a run still held at exit outlives the module's names
     if is_ours:
         gc.set_threshold(_NEW_OBJECTS, *before[1:])
     try:
         yield collect_if_due
     finally:
-        if is_ours and gc.get_threshold()[0] == _NEW_OBJECTS:
+        if is_ours and not is_finalizing() and gc.get_threshold()[0] == _NEW_OBJECTS:
             gc.set_threshold(*before)

@@ -1,5 +1,6 @@
 """The progress bar."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from operator import length_hint
@@ -33,11 +34,15 @@ def progress_bar(title: str, total: int | None, shown: bool) -> Iterator[Callabl
         redirect_stdout=False,  # results may be going there
     )
     task = bar.add_task(title, total=total)
-    with bar:
-        try:
-            yield lambda steps: bar.advance(task, steps)
-        except BaseException:
-            bar.update(task, visible=False)  # so that an error is the only line
-            bar.live.transient = True
-            raise
+    is_finalizing = sys.is_finalizing  # a run still held at exit outlives rich's modules
+    bar.start()
+    try:
+        yield lambda steps: bar.advance(task, steps)
         bar.update(task, total=bar.tasks[0].completed)
+    except BaseException:
+        bar.tasks[0].visible = False  # so that an error is the only line
+        bar.live.transient = True
+        raise
+    finally:
+        if not is_finalizing():
+            bar.stop()

@@ -2,6 +2,8 @@ import asyncio
 import gc
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 
@@ -168,14 +170,16 @@ def test_a_stream_keeps_its_client_alive(url):
 @pytest.mark.full
 def test_a_slow_reader_keeps_memory_flat(connect, zoo):
     width, process = 2**17, psutil.Process()  # 1 MB of floats
-    count = 200 if connect.protocol == "grpc" else 40  # as JSON, five times the bytes
+    count = 400 if connect.protocol == "grpc" else 80  # as JSON, five times the bytes
     chunks = connect(zoo, "ticker").stream(0, parameters={"count": count, "width": width})
     next(chunks)
     before = process.memory_info().rss
-    time.sleep(1)
+    time.sleep(2)
     peaks = [process.memory_info().rss] + [process.memory_info().rss for _ in chunks]
     assert len(peaks) == count
-    assert max(peaks) - before < 45e6
+    assert peaks[0] - before < 45e6
+    # Reading leaves up to 60 MB of freed buffers in the heap, however long the stream is.
+    assert max(peaks) - before < 150e6
 
 
 def test_what_http_cannot_carry_points_to_grpc(tmp_path):
@@ -193,3 +197,38 @@ def test_what_http_cannot_carry_points_to_grpc(tmp_path):
                 FastNNClient(server.http_url, name).stream({"first": value})
         chunk = next(FastNNClient(server.grpc_url, "square").stream({"first": [[1, 2], [3, 4]]}))
         assert chunk.tick.tolist() == [[1, 2], [3, 4]]
+
+
+HELD_AT_EXIT = """
+import os, sys
+from fastnn_client import FastNNClient, iter_predictions
+from fastnn_client.processors import Processor
+
+class Rows(Processor):
+    def encode(self, example):
+        return {"x": [example]}
+
+    def decode(self, outputs, rows):
+        return outputs
+
+os.held = []  # and so dropped last, after Python has emptied the modules imported later
+for url in sys.argv[1:]:
+    ticker, rows = FastNNClient(url, "ticker"), FastNNClient(url, "rows")
+    long = {"count": 9999, "pause": 0.02}
+    begun = [
+        ticker.stream(0, parameters=long),
+        iter(ticker.stream(0, parameters=long)),
+        rows.map([[[1]]] * 999),
+        iter_predictions(rows, range(99999), Rows()),
+    ]
+    print(len([next(iterator) for iterator in begun]), len(list(ended := ticker.stream(0))))
+    os.held += [*begun, ended]
+os.held.append(list(sys.modules.values()))
+"""
+
+
+def test_iterators_that_are_still_held_at_exit_go_quietly(zoo):
+    command = [sys.executable, "-c", HELD_AT_EXIT, zoo.http_url, zoo.grpc_url]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300)
+    assert done.stdout == "4 3\n4 3\n"
+    assert not done.stderr, done.stderr
