@@ -134,14 +134,16 @@ class _HedgedAttempt:
 
     def _on_overdue(self) -> None:
         tried = [*self._avoid, self._replica]
-        if self._session.replicas.ready(tried):
+        # Any other will do: one that failed may be back, with no request left to notice it.
+        if any(member not in tried for member in self._session.replicas.members):
             self._session.io.spawn(partial(self._resend, tried), self._cancellation)
 
     async def _resend(self, tried: Collection[Replica], cancellation: Cancellation | None) -> None:
         session, deadline = self._session, self._deadline.under(cancellation)
         try:
             recovery = Recovery(session, excluded=tried)
-            self._second_answer = await _send(session, self._message, deadline, recovery)
+            message = self._message._replace(trusts_idle_connections=False)
+            self._second_answer = await _send(session, message, deadline, recovery)
         except FastNNError as error:
             if type(error) is not ServerError:  # only the model's own error is an answer
                 return

@@ -37,6 +37,8 @@ class HttpTransport:
     async def infer(self, request: Request, deadline: Deadline) -> Reply:
         if "sequence_id" in request.call.parameters:  # a new connection may lead to another server
             self.pool.keeps_idle_connections = True
+        if not request.trusts_idle_connections:
+            self.pool.discard_idle()
         # Only Triton has configs, and it always takes binary tensors.
         if request.spec.config_known or await self._has_binary_extension(deadline):
             body = http.encode_request(request)
@@ -51,6 +53,8 @@ class HttpTransport:
             return await _read_reply(response, request, deadline)
 
     async def stream(self, request: Request, deadline: Deadline) -> "_Events":
+        if not request.trusts_idle_connections:
+            self.pool.discard_idle()
         body = events.encode_request(request)
         path = http.model_path(request.spec.name, request.call.version) + "/generate_stream"
         exchange = await self._send("POST", path, "", [body], deadline)

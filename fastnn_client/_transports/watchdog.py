@@ -21,7 +21,7 @@ class Attempt:
 
     Args:
         on_frozen: The replica does not answer a ping either.
-        on_overdue: It does, but half the timeout has passed, and another replica is ready.
+        on_overdue: It does, but half the timeout has passed.
     """
 
     __slots__ = ("began", "deadline", "on_frozen", "on_overdue", "patience", "replica")
@@ -95,7 +95,6 @@ class Watchdog:
         return (
             deadline.ends - now < half  # cheaper than left(), which is never less
             and self._quickest_answer < deadline.left() < half
-            and bool(self._replicas.ready(avoid=[attempt.replica]))
         )
 
     async def _ping(

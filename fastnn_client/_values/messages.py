@@ -35,6 +35,7 @@ class Request(NamedTuple):
     call: Call = Call()
     placed_inputs: Mapping[str, Placement] = NOTHING
     placed_outputs: Mapping[str, Placement] = NOTHING
+    trusts_idle_connections: bool = True  # a last chance must not meet one that a proxy dropped
 
     def with_parameters(self, more: Parameters) -> "Request":
         return self._replace(call=self.call._replace(parameters={**self.call.parameters, **more}))

@@ -152,6 +152,23 @@ def test_a_silent_connection_loses_nothing_and_a_slow_answer_is_waited_for(conne
     for_each([(connect, is_slow) for connect in connectors for is_slow in (False, True)], check)
 
 
+@pytest.mark.parametrize("other", ["is silent too", "is back but unchecked"])
+def test_a_silent_connection_loses_nothing_whatever_befell_the_other(connectors, zoo, twin, other):
+    def check(connect):
+        with closing(Relay(connect.url(twin))) as one, closing(Relay(connect.url(zoo))) as two:
+            client = connect([one.url, two.url], "rows", timeout=4)
+            two.is_down = other == "is back but unchecked"
+            client.request([[[1]]])
+            one.silence()
+            two.silence()
+            back = threading.Timer(1, setattr, (two, "is_down", False))
+            back.start()
+            assert int(client.request([[[7]]]).x_out) == 7
+            back.join()
+
+    for_each([connect for connect in connectors if connect.protocol == "http"], check)
+
+
 def test_a_version_is_waited_for_while_its_replica_is_away(connectors, zoo, twin):
     def check(connect):
         with closing(Relay(connect.url(zoo))) as relay:
