@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from fastnn_client._values.errors import (
+from fastnn_client._errors import (
     AccessDenied,
     ConnectError,
     FastNNError,
@@ -26,16 +26,16 @@ _HOMES = {
     "Completion": "_generation.text",
     "FastNNClient": "_clients.blocking",
     "LocalTriton": "_serving.local",
-    "ModelSpec": "_values.spec",
-    "Outputs": "_values.outputs",
+    "ModelSpec": "_protocol.spec",
+    "Outputs": "_protocol.outputs",
     "Report": "_reports.report",
-    "TLS": "_values.endpoint",
-    "TensorSpec": "_values.spec",
+    "TLS": "_protocol.endpoint",
+    "TensorSpec": "_protocol.spec",
     "bench": "_load.load_test",
-    "evaluate": "_evaluation.scoring",
+    "evaluate": "_runs.scoring",
     "export_model": "_export.exporter",
-    "iter_predictions": "_evaluation.prediction",
-    "predict": "_evaluation.prediction",
+    "iter_predictions": "_runs.prediction",
+    "predict": "_runs.prediction",
     "read_examples": "_files.reading",
     "write_wav": "_generation.speech",
 }
@@ -43,18 +43,18 @@ _HOMES = {
 if TYPE_CHECKING:
     from fastnn_client._clients.asynchronous import AsyncFastNNClient
     from fastnn_client._clients.blocking import FastNNClient
-    from fastnn_client._evaluation.prediction import iter_predictions, predict
-    from fastnn_client._evaluation.scoring import evaluate
     from fastnn_client._export.exporter import export_model
     from fastnn_client._files.reading import read_examples
     from fastnn_client._generation.speech import AudioChunk, write_wav
     from fastnn_client._generation.text import Completion
     from fastnn_client._load.load_test import bench
+    from fastnn_client._protocol.endpoint import TLS
+    from fastnn_client._protocol.outputs import Outputs
+    from fastnn_client._protocol.spec import ModelSpec, TensorSpec
     from fastnn_client._reports.report import Report
+    from fastnn_client._runs.prediction import iter_predictions, predict
+    from fastnn_client._runs.scoring import evaluate
     from fastnn_client._serving.local import LocalTriton
-    from fastnn_client._values.endpoint import TLS
-    from fastnn_client._values.outputs import Outputs
-    from fastnn_client._values.spec import ModelSpec, TensorSpec
 else:
 
     def __getattr__(name: str) -> object:

@@ -8,13 +8,12 @@ from functools import cached_property
 from typing import Any
 
 from fastnn_client._clients.blocking import FastNNClient
-from fastnn_client._evaluation.prediction import iter_predictions
-from fastnn_client._evaluation.progress import progress_bar
-from fastnn_client._values.errors import InputError
-from fastnn_client._values.extras import require_extra
-from fastnn_client._values.version_record import served_record
-from fastnn_client.processors._shared.served_checkpoint import load_for_client
-from fastnn_client.processors.language_modeling import (
+from fastnn_client._errors import InputError, require_extra
+from fastnn_client._protocol.served_model import served_record
+from fastnn_client._runs.prediction import iter_predictions
+from fastnn_client._runs.progress import progress_bar
+from fastnn_client.processors.served_checkpoint import load_for_client
+from fastnn_client.processors.text.language_modeling import (
     LanguageModelingProcessor,
     Likelihood,
     require_scoring_model,

@@ -6,28 +6,35 @@ from typing import TYPE_CHECKING, Any
 from fastnn_client.processors._table import load_processor
 
 if TYPE_CHECKING:
-    from fastnn_client.processors._shared.base import Processor, Verdict
-    from fastnn_client.processors._shared.batches import Batch, Row
-    from fastnn_client.processors._shared.classification import Classification
-    from fastnn_client.processors.embedding import Embedding, EmbeddingProcessor
-    from fastnn_client.processors.image_classification import ImageClassificationProcessor
-    from fastnn_client.processors.language_modeling import LanguageModelingProcessor, Likelihood
-    from fastnn_client.processors.object_detection import (
-        Detection,
-        Detections,
-        ObjectDetectionProcessor,
+    from fastnn_client.processors.audio.recognition import SpeechRecognitionProcessor, Transcript
+    from fastnn_client.processors.audio.synthesis import TextToSpeechProcessor
+    from fastnn_client.processors.base import Processor, Verdict
+    from fastnn_client.processors.classification import Classification
+    from fastnn_client.processors.rows import Batch, Row
+    from fastnn_client.processors.text.classification import TextClassificationProcessor
+    from fastnn_client.processors.text.embedding import Embedding, EmbeddingProcessor
+    from fastnn_client.processors.text.generation import TextGenerationProcessor
+    from fastnn_client.processors.text.language_modeling import (
+        LanguageModelingProcessor,
+        Likelihood,
     )
-    from fastnn_client.processors.question_answering import Answer, QuestionAnsweringProcessor, Span
-    from fastnn_client.processors.speech_recognition import SpeechRecognitionProcessor, Transcript
-    from fastnn_client.processors.text_classification import TextClassificationProcessor
-    from fastnn_client.processors.text_generation import TextGenerationProcessor
-    from fastnn_client.processors.text_to_speech import TextToSpeechProcessor
-    from fastnn_client.processors.token_classification import (
+    from fastnn_client.processors.text.question_answering import (
+        Answer,
+        QuestionAnsweringProcessor,
+        Span,
+    )
+    from fastnn_client.processors.text.tagging import (
         Entity,
         Tagging,
         TokenClassificationProcessor,
     )
-    from fastnn_client.processors.tokenized import TokenizedProcessor
+    from fastnn_client.processors.text.tokenized import TokenizedProcessor
+    from fastnn_client.processors.vision.classification import ImageClassificationProcessor
+    from fastnn_client.processors.vision.detection import (
+        Detection,
+        Detections,
+        ObjectDetectionProcessor,
+    )
 
 __all__ = [
     "Answer",
@@ -60,20 +67,20 @@ __all__ = [
 
 # Imported on first use, so that the table of tasks can be read without torch.
 _MODULES = {
-    "_shared.base": ("Processor", "Verdict"),
-    "_shared.batches": ("Batch", "Row"),
-    "_shared.classification": ("Classification",),
-    "embedding": ("Embedding", "EmbeddingProcessor"),
-    "image_classification": ("ImageClassificationProcessor",),
-    "object_detection": ("Detection", "Detections", "ObjectDetectionProcessor"),
-    "question_answering": ("Answer", "QuestionAnsweringProcessor", "Span"),
-    "text_classification": ("TextClassificationProcessor",),
-    "token_classification": ("Entity", "Tagging", "TokenClassificationProcessor"),
-    "text_generation": ("TextGenerationProcessor",),
-    "text_to_speech": ("TextToSpeechProcessor",),
-    "language_modeling": ("LanguageModelingProcessor", "Likelihood"),
-    "speech_recognition": ("SpeechRecognitionProcessor", "Transcript"),
-    "tokenized": ("TokenizedProcessor",),
+    "base": ("Processor", "Verdict"),
+    "rows": ("Batch", "Row"),
+    "classification": ("Classification",),
+    "text.embedding": ("Embedding", "EmbeddingProcessor"),
+    "vision.classification": ("ImageClassificationProcessor",),
+    "vision.detection": ("Detection", "Detections", "ObjectDetectionProcessor"),
+    "text.question_answering": ("Answer", "QuestionAnsweringProcessor", "Span"),
+    "text.classification": ("TextClassificationProcessor",),
+    "text.tagging": ("Entity", "Tagging", "TokenClassificationProcessor"),
+    "text.generation": ("TextGenerationProcessor",),
+    "audio.synthesis": ("TextToSpeechProcessor",),
+    "text.language_modeling": ("LanguageModelingProcessor", "Likelihood"),
+    "audio.recognition": ("SpeechRecognitionProcessor", "Transcript"),
+    "text.tokenized": ("TokenizedProcessor",),
 }
 
 

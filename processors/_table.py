@@ -8,22 +8,22 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fastnn_client._values.errors import InputError
+from fastnn_client._errors import InputError
 
 if TYPE_CHECKING:
-    from fastnn_client.processors._shared.base import Processor
+    from fastnn_client.processors.base import Processor
 
 TASKS = {
-    "question-answering": "question_answering:QuestionAnsweringProcessor",
-    "text-classification": "text_classification:TextClassificationProcessor",
-    "token-classification": "token_classification:TokenClassificationProcessor",
-    "embedding": "embedding:EmbeddingProcessor",
-    "image-classification": "image_classification:ImageClassificationProcessor",
-    "object-detection": "object_detection:ObjectDetectionProcessor",
-    "text-generation": "text_generation:TextGenerationProcessor",
-    "language-modeling": "language_modeling:LanguageModelingProcessor",
-    "speech-recognition": "speech_recognition:SpeechRecognitionProcessor",
-    "text-to-speech": "text_to_speech:TextToSpeechProcessor",
+    "question-answering": "text.question_answering:QuestionAnsweringProcessor",
+    "text-classification": "text.classification:TextClassificationProcessor",
+    "token-classification": "text.tagging:TokenClassificationProcessor",
+    "embedding": "text.embedding:EmbeddingProcessor",
+    "image-classification": "vision.classification:ImageClassificationProcessor",
+    "object-detection": "vision.detection:ObjectDetectionProcessor",
+    "text-generation": "text.generation:TextGenerationProcessor",
+    "language-modeling": "text.language_modeling:LanguageModelingProcessor",
+    "speech-recognition": "audio.recognition:SpeechRecognitionProcessor",
+    "text-to-speech": "audio.synthesis:TextToSpeechProcessor",
 }
 
 
@@ -39,7 +39,7 @@ def check_task(task: str) -> str:
 
 def processor_class(task: str) -> type[Processor[Any]]:
     """The processor of a task in the table, or the one that `module:Class` names."""
-    from fastnn_client.processors._shared.base import Processor
+    from fastnn_client.processors.base import Processor
 
     path = f"{__package__}.{TASKS[task]}" if task in TASKS else check_task(task)
     module_name, _, class_name = path.rpartition(":")

@@ -14,7 +14,7 @@ from fastnn_client import metrics, processors
 from fastnn_client._cli.app import app
 from fastnn_client._clients import generations, sequences, server, streams
 from fastnn_client._generation.options import GenerateOptions
-from fastnn_client._values.call_options import CallOptions
+from fastnn_client._protocol.call_options import CallOptions
 
 MODULES = (fastnn_client, processors, metrics)
 RETURNED = (streams.Stream, generations.Generation, sequences.Sequence, server.Server)

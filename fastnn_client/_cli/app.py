@@ -11,7 +11,7 @@ from typer.core import TyperCommand
 
 from fastnn_client import __version__
 from fastnn_client._cli import bench, eval, export, generate, inspect, predict, serve, speak
-from fastnn_client._values.errors import FastNNError
+from fastnn_client._errors import FastNNError
 
 app = typer.Typer(
     add_completion=False,

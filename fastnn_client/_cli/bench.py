@@ -11,8 +11,8 @@ from fastnn_client._cli.job import open_job
 from fastnn_client._cli.model_flags import ModelFlags
 from fastnn_client._cli.option_groups import with_option_groups
 from fastnn_client._cli.report_flags import ReportFlags
+from fastnn_client._errors import InputError
 from fastnn_client._load.plan import Plan
-from fastnn_client._values.errors import InputError
 
 
 @with_option_groups

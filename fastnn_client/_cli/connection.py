@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Option
 
 from fastnn_client._cli.data_flags import name_value_pairs
-from fastnn_client._values.errors import InputError
+from fastnn_client._errors import InputError
 
 if TYPE_CHECKING:
     from fastnn_client._clients.blocking import FastNNClient
@@ -104,7 +104,7 @@ class Connection:
     def client(self, model: str, urls: list[str]) -> "FastNNClient":
         """Build a client that follows the flags."""
         from fastnn_client._clients.blocking import FastNNClient
-        from fastnn_client._values.endpoint import TLS
+        from fastnn_client._protocol.endpoint import TLS
 
         options: dict[str, Any] = self._names()
         if self.model_version:

@@ -14,7 +14,7 @@ from fastnn_client._cli.model_flags import ModelFlags, PacingFlags
 from fastnn_client._cli.option_groups import with_option_groups
 from fastnn_client._cli.predict import saying_how_to_resume
 from fastnn_client._cli.report_flags import ReportFlags
-from fastnn_client._values.errors import InputError, TransportError
+from fastnn_client._errors import InputError, TransportError
 from fastnn_client.processors._table import processor_class
 
 if TYPE_CHECKING:
@@ -63,14 +63,14 @@ def command(
         raise InputError("--fail-if-worse needs --against, the model to be no worse than")
 
     with open_job(model_flags, connection) as job:
-        from fastnn_client._evaluation.against import SavedOther, ServedOther
-        from fastnn_client._evaluation.comparison import compare as compare_outputs
-        from fastnn_client._evaluation.evaluation_run import Evaluation
-        from fastnn_client._evaluation.metric_set import MetricSet
-        from fastnn_client._evaluation.ranks import join_ranks
-        from fastnn_client._evaluation.scoring import make_scorer
         from fastnn_client._export.pretrained import load_model
         from fastnn_client._predictions.output_files import open_writer
+        from fastnn_client._runs.against import SavedOther, ServedOther
+        from fastnn_client._runs.comparison import compare as compare_outputs
+        from fastnn_client._runs.evaluation_run import Evaluation
+        from fastnn_client._runs.metric_set import MetricSet
+        from fastnn_client._runs.ranks import join_ranks
+        from fastnn_client._runs.scoring import make_scorer
 
         writer = open_writer(predictions, resume, lines_only=True) if predictions else None
         examples = data_flags.read(job.task, labels=True, label_map=renamed)
@@ -127,8 +127,8 @@ def _check_files(
 
 
 def _check_labels(examples: list[dict[str, Any]], processor: "Processor[Any]") -> None:
-    from fastnn_client._evaluation.pipeline import read_target
-    from fastnn_client.processors._shared.example_errors import UnknownLabel
+    from fastnn_client._runs.pipeline import read_target
+    from fastnn_client.processors.examples import UnknownLabel
 
     try:
         for index, example in enumerate(examples):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 from typer import Option
 
 from fastnn_client._cli.data_flags import name_value_pairs
-from fastnn_client._values.errors import FastNNError, InputError
+from fastnn_client._errors import FastNNError, InputError
 
 if TYPE_CHECKING:
     from fastnn_client._reports.report import Report

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from fastnn_client._cli.connection import Connection
 from fastnn_client._cli.option_groups import with_option_groups
-from fastnn_client._values.errors import InputError
+from fastnn_client._errors import InputError
 
 if TYPE_CHECKING:
     from fastnn_client._clients.generations import Generation

@@ -7,11 +7,10 @@ from typer import Argument, Option
 
 from fastnn_client._cli.connection import Connection
 from fastnn_client._cli.option_groups import with_option_groups
-from fastnn_client._values.config_keys import VERSION_PARAMETER_PREFIX
-from fastnn_client._values.version_record import read_record
+from fastnn_client._protocol.served_model import VERSION_PARAMETER_PREFIX, read_record
 
 if TYPE_CHECKING:
-    from fastnn_client._values.spec import ModelSpec
+    from fastnn_client._protocol.spec import ModelSpec
 
 
 @with_option_groups

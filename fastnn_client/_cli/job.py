@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from fastnn_client._cli.connection import Connection
 from fastnn_client._cli.model_flags import ModelFlags
 from fastnn_client._cli.processor_options import construct, read_options
-from fastnn_client._values.errors import InputError
-from fastnn_client._values.version_record import served_record
+from fastnn_client._errors import InputError
+from fastnn_client._protocol.served_model import served_record
 from fastnn_client.processors._table import TASKS, processor_class
 
 if TYPE_CHECKING:
@@ -50,8 +50,8 @@ class Job:
 
     def processor(self, **defaults: Any) -> "Processor[Any]":
         """The task's processor, with `--option` over `defaults`."""
-        from fastnn_client.processors._shared.served_checkpoint import load_for_client
-        from fastnn_client.processors._shared.stages import redefines
+        from fastnn_client.processors.served_checkpoint import load_for_client
+        from fastnn_client.processors.stages import redefines
 
         flags, kind = self._flags, processor_class(self.task)
         options = defaults | read_options(flags.option_texts(), kind)
@@ -114,7 +114,7 @@ class Job:
         return self._keeps_own_files() and bool(served_record(self.client()).settings)
 
     def _names_its_labels(self) -> bool:
-        from fastnn_client.processors._shared.served_checkpoint import served_labels
+        from fastnn_client.processors.served_checkpoint import served_labels
 
         return served_labels(self.client()) is not None
 

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from fastnn_client._cli.data_flags import name_value_pairs
-from fastnn_client._values.errors import InputError
+from fastnn_client._errors import InputError
 from fastnn_client.processors._table import TASKS, check_task
 
 

@@ -14,7 +14,7 @@ from fastnn_client._cli.data_flags import DataFlags
 from fastnn_client._cli.job import open_job
 from fastnn_client._cli.model_flags import ModelFlags, PacingFlags
 from fastnn_client._cli.option_groups import with_option_groups
-from fastnn_client._values.errors import InputError
+from fastnn_client._errors import InputError
 from fastnn_client.processors._table import processor_class
 
 if TYPE_CHECKING:
@@ -51,9 +51,9 @@ def command(
         raise InputError(f"stdout goes to the input, {data_flags.data}; send it to another file")
 
     with open_job(model_flags, connection) as job:
-        from fastnn_client._evaluation.pipeline import Pipeline
-        from fastnn_client._evaluation.prediction import write_predictions
         from fastnn_client._predictions.output_files import open_writer
+        from fastnn_client._runs.pipeline import Pipeline
+        from fastnn_client._runs.prediction import write_predictions
 
         writer = open_writer(output, resume)
         if output and processor_class(job.task).sent_as == "speak":

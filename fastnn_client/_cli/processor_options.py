@@ -7,7 +7,7 @@ from contextlib import suppress
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from fastnn_client._values.errors import InputError
+from fastnn_client._errors import InputError
 
 
 def read_options(texts: Mapping[str, str], kind: type) -> dict[str, Any]:

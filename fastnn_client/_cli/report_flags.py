@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option, echo
 
 from fastnn_client._cli.data_flags import DataFlags
-from fastnn_client._values.errors import InputError
+from fastnn_client._errors import InputError
 
 if TYPE_CHECKING:
     from fastnn_client._reports.load_report import LoadReport

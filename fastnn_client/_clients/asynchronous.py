@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from typing_extensions import Self, Unpack
 
+from fastnn_client._binding.containers import snapshot
 from fastnn_client._clients import send
 from fastnn_client._clients.base_client import BaseClient
 from fastnn_client._clients.futures import Callback, notify
@@ -26,12 +27,11 @@ from fastnn_client._clients.streams import AsyncStream
 from fastnn_client._generation.options import GenerateOptions, Prompt, SpeakOptions
 from fastnn_client._generation.speech import AudioChunk
 from fastnn_client._generation.text import Completion
-from fastnn_client._rules.containers import snapshot
+from fastnn_client._protocol.call_options import Call, CallOptions
+from fastnn_client._protocol.outputs import Outputs
+from fastnn_client._protocol.spec import ModelSpec
 from fastnn_client._transports.deadline import Deadline
 from fastnn_client._transports.waiting import AsyncIO, run_blocking
-from fastnn_client._values.call_options import Call, CallOptions
-from fastnn_client._values.outputs import Outputs
-from fastnn_client._values.spec import ModelSpec
 
 _Result = TypeVar("_Result")
 

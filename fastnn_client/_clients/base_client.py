@@ -10,18 +10,19 @@ from typing import Any
 import torch
 from typing_extensions import Self
 
+from fastnn_client._binding.devices import check_device
 from fastnn_client._clients.session import Session
 from fastnn_client._clients.settings import Settings
 from fastnn_client._clients.tritonclient import make_triton_client
-from fastnn_client._rules import arguments
-from fastnn_client._rules.devices import check_device
+from fastnn_client._errors import InputError
+from fastnn_client._protocol import arguments
+from fastnn_client._protocol.call_options import Call, CallOptions, check_timeout
+from fastnn_client._protocol.endpoint import TLS, Endpoint, parse_endpoint
+from fastnn_client._protocol.served_model import ServedModel
+from fastnn_client._protocol.spec import ModelSpec
 from fastnn_client._transports.deadline import Deadline
 from fastnn_client._transports.replica import Description
 from fastnn_client._transports.waiting import BlockingIO, run_blocking
-from fastnn_client._values.call_options import Call, CallOptions, check_timeout
-from fastnn_client._values.endpoint import TLS, Endpoint, parse_endpoint
-from fastnn_client._values.errors import InputError
-from fastnn_client._values.spec import ModelSpec
 
 # Connections that a fork copied. They are the parent's: even freeing them could disturb it.
 _inherited: list[object] = []
@@ -196,6 +197,9 @@ class BaseClient:
         return self._sessions.get(process) or self._adopt(
             process, Session(self._settings, BlockingIO())
         )
+
+    def _pin_model(self) -> ServedModel:
+        return run_blocking(self._blocking_session().pin_model(Deadline(self._settings.timeout)))
 
     def _description(self) -> Description:
         if (known := self._known()) is not None:

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import torch
 from typing_extensions import Self, Unpack
 
+from fastnn_client._binding.containers import snapshot
+from fastnn_client._binding.devices import hand_over
 from fastnn_client._clients import send
 from fastnn_client._clients.base_client import BaseClient
 from fastnn_client._clients.futures import Callback, start_future
@@ -23,13 +25,11 @@ from fastnn_client._clients.streams import Stream
 from fastnn_client._generation.options import GenerateOptions, Prompt, SpeakOptions
 from fastnn_client._generation.speech import AudioChunk
 from fastnn_client._generation.text import Completion
-from fastnn_client._rules.containers import snapshot
-from fastnn_client._rules.devices import hand_over
+from fastnn_client._protocol.call_options import CallOptions
+from fastnn_client._protocol.outputs import Outputs
+from fastnn_client._protocol.spec import ModelSpec
 from fastnn_client._transports.deadline import Cancellation, Deadline
 from fastnn_client._transports.waiting import run_blocking
-from fastnn_client._values.call_options import CallOptions
-from fastnn_client._values.outputs import Outputs
-from fastnn_client._values.spec import ModelSpec
 
 _Result = TypeVar("_Result")
 _Stream = TypeVar("_Stream", bound=Stream[Any])

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Executor, Future
 
-from fastnn_client._rules.devices import hand_over
+from fastnn_client._binding.devices import hand_over
+from fastnn_client._protocol.outputs import Outputs
 from fastnn_client._transports.deadline import Cancellation
-from fastnn_client._values.outputs import Outputs
 
 Callback = Callable[[Outputs | None, BaseException | None], object]
 

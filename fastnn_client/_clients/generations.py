@@ -6,20 +6,20 @@ from copy import deepcopy
 from time import perf_counter
 from typing import Any, Generic, Protocol, TypeVar
 
+from fastnn_client._binding.binding import Binder
 from fastnn_client._clients.mapping import OrderedMap
 from fastnn_client._clients.responses import ResponseStream
 from fastnn_client._clients.restarts import restarting
 from fastnn_client._clients.session import Session
 from fastnn_client._clients.streams import AsyncStream, Stream
+from fastnn_client._errors import ConnectError, FastNNError, InputError, TransportError
 from fastnn_client._generation.options import GenerateOptions, Prompt, SpeakOptions
 from fastnn_client._generation.speech import AudioChunk, SpeechDecoder, speech_batch
 from fastnn_client._generation.text import Completion, TextDecoder
 from fastnn_client._generation.text_request import text_request
-from fastnn_client._rules.binding import Binder
+from fastnn_client._protocol.call_options import Call, CallOptions
 from fastnn_client._transports.deadline import Cancellation, Deadline
 from fastnn_client._transports.waiting import run_blocking
-from fastnn_client._values.call_options import Call, CallOptions
-from fastnn_client._values.errors import ConnectError, FastNNError, InputError, TransportError
 
 _Piece = TypeVar("_Piece", str, AudioChunk)
 _Piece_co = TypeVar("_Piece_co", covariant=True)

@@ -7,18 +7,18 @@ from functools import partial
 from time import monotonic
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from fastnn_client._binding.containers import snapshot
+from fastnn_client._clients.pacing import Load, Pacer
 from fastnn_client._clients.send import default_concurrency, request
 from fastnn_client._clients.session import Session
-from fastnn_client._rules.arguments import check_count
-from fastnn_client._rules.containers import snapshot
-from fastnn_client._rules.pacing import Load, Pacer
-from fastnn_client._rules.retrying import never_ran
+from fastnn_client._errors import FastNNError, InputError, Unavailable
+from fastnn_client._protocol.arguments import check_count
+from fastnn_client._protocol.call_options import Call
+from fastnn_client._protocol.outputs import Outputs
+from fastnn_client._protocol.spec import ModelSpec
 from fastnn_client._transports.deadline import Cancellation, Deadline
+from fastnn_client._transports.retrying import never_ran
 from fastnn_client._transports.waiting import WorkerPool
-from fastnn_client._values.call_options import Call
-from fastnn_client._values.errors import FastNNError, InputError, Unavailable
-from fastnn_client._values.outputs import Outputs
-from fastnn_client._values.spec import ModelSpec
 
 Result = TypeVar("Result")
 Work = Callable[[Session, Any, Call, Deadline], Awaitable[Result]]

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fastnn_client._values.errors import FastNNError, InputError
-from fastnn_client._values.version_record import served_record
-from fastnn_client.processors._shared.losses import CAUSAL_CLASSES
+from fastnn_client._errors import FastNNError, InputError
+from fastnn_client._protocol.served_model import served_record
 from fastnn_client.processors._table import TASKS, processor_class
+from fastnn_client.processors.losses import CAUSAL_CLASSES
 
 if TYPE_CHECKING:
     from fastnn_client._clients.blocking import FastNNClient
@@ -37,7 +37,7 @@ class ServedModule(torch.nn.Module):
         self.config: Any = None
         self._has_warned = False
         with suppress(FastNNError):  # the server need not be up yet, and a call says what is wrong
-            from fastnn_client.processors._shared.served_checkpoint import served_config
+            from fastnn_client.processors.served_checkpoint import served_config
 
             self.config = served_config(client)
             self.main_input_name = next(iter(self._input_names()), "")
@@ -107,7 +107,7 @@ class ServedModule(torch.nn.Module):
         labels = ("labels", *_SPAN_LABELS)
         if not isinstance(batch, Mapping) or all(batch.get(name) is None for name in labels):
             return None
-        from fastnn_client.processors._shared.export_recipe import ExportRecipe
+        from fastnn_client.processors.heads import ExportRecipe
 
         task = served_record(self.client).task
         recipe = processor_class(task).export_recipe if task in TASKS else ExportRecipe()

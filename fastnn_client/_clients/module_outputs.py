@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers.utils.generic import ModelOutput
 
-from fastnn_client._values.outputs import Outputs
+from fastnn_client._protocol.outputs import Outputs
 
 
 @Outputs.register

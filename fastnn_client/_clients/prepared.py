@@ -4,14 +4,14 @@ import logging
 from time import perf_counter
 from typing import Any
 
+from fastnn_client._binding.binding import Binder, Bound
+from fastnn_client._binding.devices import move_to
+from fastnn_client._binding.splitting import without_batch_axis
 from fastnn_client._clients.session import Session
-from fastnn_client._rules.binding import Binder, Bound
-from fastnn_client._rules.devices import move_to
-from fastnn_client._rules.splitting import without_batch_axis
-from fastnn_client._values.call_options import Call
-from fastnn_client._values.errors import InputError
-from fastnn_client._values.messages import Reply, Request, Tensor
-from fastnn_client._values.outputs import Outputs, outputs_from
+from fastnn_client._errors import InputError
+from fastnn_client._protocol.call_options import Call
+from fastnn_client._protocol.messages import Reply, Request, Tensor
+from fastnn_client._protocol.outputs import Outputs, outputs_from
 
 
 class PreparedBatch:

@@ -5,23 +5,23 @@ from collections.abc import Collection
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from fastnn_client._rules.binding import Binder
-from fastnn_client._rules.retrying import (
-    is_transient,
-    may_be_stale,
-    never_ran,
-    pause_before_retry,
-    proxy_gave_up,
-)
-from fastnn_client._transports.deadline import Deadline
-from fastnn_client._transports.replica import Replica
-from fastnn_client._transports.replicas import signature
-from fastnn_client._values.errors import (
+from fastnn_client._binding.binding import Binder
+from fastnn_client._errors import (
     FastNNError,
     InputError,
     ModelNotFound,
     TransportError,
     Unavailable,
+)
+from fastnn_client._transports.deadline import Deadline
+from fastnn_client._transports.replica import Replica
+from fastnn_client._transports.replicas import signature
+from fastnn_client._transports.retrying import (
+    is_transient,
+    may_be_stale,
+    never_ran,
+    pause_before_retry,
+    proxy_gave_up,
 )
 
 if TYPE_CHECKING:

@@ -4,20 +4,20 @@ import os
 import threading
 from typing import Any, NamedTuple
 
+from fastnn_client._binding.binding import Binder
+from fastnn_client._binding.splitting import split
 from fastnn_client._clients.prepared import PreparedBatch
 from fastnn_client._clients.recovery import Recovery
 from fastnn_client._clients.send import request
 from fastnn_client._clients.session import Session
-from fastnn_client._rules.binding import Binder
-from fastnn_client._rules.splitting import split
+from fastnn_client._errors import ConnectError, FastNNError
+from fastnn_client._protocol.call_options import Call
+from fastnn_client._protocol.outputs import Outputs
+from fastnn_client._protocol.spec import ModelSpec
 from fastnn_client._transports.deadline import Cancellation, Deadline
 from fastnn_client._transports.interface import Replies
 from fastnn_client._transports.replica import Replica
 from fastnn_client._transports.watchdog import Attempt
-from fastnn_client._values.call_options import Call
-from fastnn_client._values.errors import ConnectError, FastNNError
-from fastnn_client._values.outputs import Outputs
-from fastnn_client._values.spec import ModelSpec
 
 
 class _Sent(NamedTuple):

@@ -5,8 +5,8 @@ from typing import TypeVar
 
 from fastnn_client._clients.recovery import Recovery
 from fastnn_client._clients.session import Session
+from fastnn_client._errors import FastNNError
 from fastnn_client._transports.deadline import Deadline
-from fastnn_client._values.errors import FastNNError
 
 _Result = TypeVar("_Result")
 

@@ -4,18 +4,18 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
+from fastnn_client._binding.splitting import empty_reply, join, split
 from fastnn_client._clients.prepared import PreparedBatch
 from fastnn_client._clients.recovery import Recovery
 from fastnn_client._clients.session import Session
-from fastnn_client._rules.splitting import empty_reply, join, split
+from fastnn_client._errors import FastNNError, RequestTimeout, ServerError
+from fastnn_client._protocol.call_options import Call
+from fastnn_client._protocol.messages import Reply, Request
+from fastnn_client._protocol.outputs import Outputs
+from fastnn_client._protocol.spec import ModelSpec
 from fastnn_client._transports.deadline import Cancellation, Deadline
 from fastnn_client._transports.replica import Replica
 from fastnn_client._transports.watchdog import Attempt, Watchdog
-from fastnn_client._values.call_options import Call
-from fastnn_client._values.errors import FastNNError, RequestTimeout, ServerError
-from fastnn_client._values.messages import Reply, Request
-from fastnn_client._values.outputs import Outputs
-from fastnn_client._values.spec import ModelSpec
 
 
 async def request(session: Session, batch: Any, call: Call, deadline: Deadline) -> Outputs:

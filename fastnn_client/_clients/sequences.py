@@ -12,21 +12,21 @@ from weakref import WeakSet
 import numpy as np
 from typing_extensions import Self, Unpack
 
+from fastnn_client._binding.containers import snapshot
+from fastnn_client._binding.splitting import split
 from fastnn_client._clients.prepared import PreparedBatch
 from fastnn_client._clients.restarts import restarting
 from fastnn_client._clients.session import Session
 from fastnn_client._clients.streams import AsyncStream, Stream
-from fastnn_client._rules.containers import snapshot
-from fastnn_client._rules.retrying import is_transient, outcome_unknown
-from fastnn_client._rules.splitting import split
+from fastnn_client._errors import ConnectError, FastNNError, InputError
+from fastnn_client._protocol.call_options import Call, CallOptions, Parameter
+from fastnn_client._protocol.messages import Request
+from fastnn_client._protocol.outputs import Outputs
 from fastnn_client._transports.deadline import Cancellation, Deadline
 from fastnn_client._transports.interface import Replies
 from fastnn_client._transports.replica import Replica
+from fastnn_client._transports.retrying import is_transient, outcome_unknown
 from fastnn_client._transports.waiting import run_blocking
-from fastnn_client._values.call_options import Call, CallOptions, Parameter
-from fastnn_client._values.errors import ConnectError, FastNNError, InputError
-from fastnn_client._values.messages import Request
-from fastnn_client._values.outputs import Outputs
 
 _SECONDS_TO_END = 5.0
 

@@ -5,18 +5,18 @@ from time import monotonic
 from typing import Any
 
 from fastnn_client._clients.session import Session
-from fastnn_client._rules.arguments import check_model_name
-from fastnn_client._transports.deadline import CONNECT_SECONDS, Deadline
-from fastnn_client._transports.waiting import run_blocking
-from fastnn_client._values.call_options import check_timeout
-from fastnn_client._values.errors import (
+from fastnn_client._errors import (
     FastNNError,
     ModelNotFound,
     RequestTimeout,
     TransportError,
     Unavailable,
 )
-from fastnn_client._values.messages import Query
+from fastnn_client._protocol.arguments import check_model_name
+from fastnn_client._protocol.call_options import check_timeout
+from fastnn_client._protocol.messages import Query
+from fastnn_client._transports.deadline import CONNECT_SECONDS, Deadline
+from fastnn_client._transports.waiting import run_blocking
 
 _POLL_SECONDS = 0.1
 

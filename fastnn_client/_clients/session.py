@@ -7,9 +7,12 @@ from functools import partial
 from time import monotonic
 from typing import TypeVar
 
+from fastnn_client._binding.binding import Binder
 from fastnn_client._clients.recovery import Recovery
 from fastnn_client._clients.settings import Settings
-from fastnn_client._rules.binding import Binder
+from fastnn_client._errors import FastNNError
+from fastnn_client._protocol.endpoint import Endpoint
+from fastnn_client._protocol.served_model import ServedModel
 from fastnn_client._transports.deadline import AnswerLog, Cancellation, Deadline
 from fastnn_client._transports.interface import Transport
 from fastnn_client._transports.opening import open_transport
@@ -18,8 +21,6 @@ from fastnn_client._transports.replicas import Replicas
 from fastnn_client._transports.shared_memory import SharedMemoryTransport
 from fastnn_client._transports.waiting import IOMode
 from fastnn_client._transports.watchdog import Watchdog
-from fastnn_client._values.endpoint import Endpoint
-from fastnn_client._values.errors import FastNNError
 
 _Result = TypeVar("_Result")
 
@@ -78,6 +79,12 @@ class Session:
         ):
             binder = await self.describe(deadline)
         return "".join(binder.spec.versions[-1:])
+
+    async def pin_model(self, deadline: Deadline) -> ServedModel:
+        """The model that would answer now."""
+        spec, settings = (await self.describe(deadline)).spec, self.settings
+        version = settings.model_version or "".join(spec.versions[-1:])
+        return ServedModel(spec, version, settings.input_names, settings.output_names)
 
     async def sleep(self, seconds: float, deadline: Deadline) -> None:
         """Raises if the call is cancelled or the client closed meanwhile."""

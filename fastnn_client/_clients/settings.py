@@ -7,9 +7,9 @@ from functools import cached_property
 
 import torch
 
-from fastnn_client._rules.arguments import Headers
-from fastnn_client._values.call_options import Call
-from fastnn_client._values.endpoint import Endpoint
+from fastnn_client._protocol.arguments import Headers
+from fastnn_client._protocol.call_options import Call
+from fastnn_client._protocol.endpoint import Endpoint
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Generic, Protocol, TypeVar
 
 from typing_extensions import Self
 
+from fastnn_client._errors import FastNNError
 from fastnn_client._transports.waiting import run_blocking
-from fastnn_client._values.errors import FastNNError
 
 Item = TypeVar("Item")
 _Item_co = TypeVar("_Item_co", covariant=True)

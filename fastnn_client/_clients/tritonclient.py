@@ -4,9 +4,9 @@ import ssl
 from types import ModuleType
 from typing import Any
 
+from fastnn_client._protocol.endpoint import Endpoint
+from fastnn_client._protocol.limits import MESSAGE_BYTES
 from fastnn_client._transports.tls import ssl_context
-from fastnn_client._values.endpoint import Endpoint
-from fastnn_client._values.limits import MESSAGE_BYTES
 
 
 def make_triton_client(package: ModuleType, endpoint: Endpoint) -> Any:

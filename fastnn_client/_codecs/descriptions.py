@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from fastnn_client._values.errors import ProtocolError
-from fastnn_client._values.spec import ModelSpec, TensorSpec
+from fastnn_client._errors import ProtocolError
+from fastnn_client._protocol.spec import ModelSpec, TensorSpec
 
 
 def read_spec(name: str, metadata: dict[str, Any], config: dict[str, Any] | None) -> ModelSpec:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from fastnn_client._binding.casting import cast, cast_exactly
 from fastnn_client._codecs.tensors import Buffer, Layout
-from fastnn_client._rules.casting import cast, cast_exactly
-from fastnn_client._values.datatypes import FLOATS, HALF_FLOATS, object_array
-from fastnn_client._values.errors import InputError, ProtocolError
-from fastnn_client._values.messages import Tensor
+from fastnn_client._errors import InputError, ProtocolError
+from fastnn_client._protocol.datatypes import FLOATS, HALF_FLOATS, object_array
+from fastnn_client._protocol.messages import Tensor
 
 _write = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 _read = json.JSONDecoder().decode

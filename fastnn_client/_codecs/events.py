@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 from fastnn_client._codecs.documents import json_values, read_object, tensor_from_json, write_json
 from fastnn_client._codecs.statuses import stream_error
 from fastnn_client._codecs.tensors import Layout
-from fastnn_client._values import limits
-from fastnn_client._values.datatypes import HALF_FLOATS
-from fastnn_client._values.errors import InputError, ProtocolError
-from fastnn_client._values.messages import Reply, Request
-from fastnn_client._values.spec import ModelSpec, TensorSpec
+from fastnn_client._errors import InputError, ProtocolError
+from fastnn_client._protocol import limits
+from fastnn_client._protocol.datatypes import HALF_FLOATS
+from fastnn_client._protocol.messages import Reply, Request
+from fastnn_client._protocol.spec import ModelSpec, TensorSpec
 
 Shape = tuple[int, ...]
 

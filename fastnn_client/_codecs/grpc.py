@@ -23,9 +23,9 @@ from fastnn_client._codecs.tensors import (
     encode_tensor,
     layout_of,
 )
-from fastnn_client._values.call_options import Parameters
-from fastnn_client._values.errors import ProtocolError
-from fastnn_client._values.messages import Placement, Reply, Request, Tensor
+from fastnn_client._errors import ProtocolError
+from fastnn_client._protocol.call_options import Parameters
+from fastnn_client._protocol.messages import Placement, Reply, Request, Tensor
 
 _RAW_INPUT_TAG = 0x3A  # field 7, length-delimited
 _RAW_OUTPUT_TAG = 0x32  # field 6

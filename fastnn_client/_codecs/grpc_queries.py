@@ -5,8 +5,8 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
-from fastnn_client._values.errors import ProtocolError
-from fastnn_client._values.messages import Answer, Query
+from fastnn_client._errors import ProtocolError
+from fastnn_client._protocol.messages import Answer, Query
 
 
 def encode_query(query: Query) -> bytes:

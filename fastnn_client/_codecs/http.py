@@ -6,14 +6,14 @@ from urllib.parse import quote
 
 import numpy as np
 
+from fastnn_client._binding.splitting import wire_size
 from fastnn_client._codecs.documents import json_values, read_object, write_json
 from fastnn_client._codecs.tensors import Buffer, Layout, encode_tensor, layout_of
-from fastnn_client._rules.splitting import wire_size
-from fastnn_client._values import limits
-from fastnn_client._values.call_options import Parameters
-from fastnn_client._values.datatypes import FLOATS, HALF_FLOATS
-from fastnn_client._values.errors import InputError, ProtocolError
-from fastnn_client._values.messages import Placement, Reply, Request
+from fastnn_client._errors import InputError, ProtocolError
+from fastnn_client._protocol import limits
+from fastnn_client._protocol.call_options import Parameters
+from fastnn_client._protocol.datatypes import FLOATS, HALF_FLOATS
+from fastnn_client._protocol.messages import Placement, Reply, Request
 
 _REMEMBERED_HEADER_BYTES = 4096
 

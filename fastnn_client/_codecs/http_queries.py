@@ -5,8 +5,8 @@ from urllib.parse import quote
 
 from fastnn_client._codecs.documents import read_json, write_json
 from fastnn_client._codecs.http import model_path
-from fastnn_client._values.errors import ProtocolError
-from fastnn_client._values.messages import Answer, Query
+from fastnn_client._errors import ProtocolError
+from fastnn_client._protocol.messages import Answer, Query
 
 _ROUTES = {
     "ServerLive": ("GET", "/v2/health/live"),

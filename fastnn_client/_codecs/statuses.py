@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from email.utils import mktime_tz, parsedate_tz
 
 from fastnn_client._codecs.documents import excerpt, read_json
-from fastnn_client._values.errors import (
+from fastnn_client._errors import (
     AccessDenied,
     ConnectError,
     FastNNError,
@@ -18,7 +18,7 @@ from fastnn_client._values.errors import (
     TransportError,
     Unavailable,
 )
-from fastnn_client._values.messages import NOTHING
+from fastnn_client._protocol.messages import NOTHING
 
 _GATEWAY_FAILURES = (502, 504, 524)  # a proxy lost the server, or tired of waiting for it
 _HTTP: dict[int, type[FastNNError]] = {

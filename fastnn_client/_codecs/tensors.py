@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnn_client._values import limits
-from fastnn_client._values.datatypes import NUMPY_TYPES, Array, object_array
-from fastnn_client._values.errors import ProtocolError
-from fastnn_client._values.messages import Tensor
+from fastnn_client._errors import ProtocolError
+from fastnn_client._protocol import limits
+from fastnn_client._protocol.datatypes import NUMPY_TYPES, Array, object_array
+from fastnn_client._protocol.messages import Tensor
 
 Buffer = bytes | bytearray | memoryview
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fastnn_client._values.errors import FastNNError
+from fastnn_client._errors import FastNNError
 
 _FILE_LIST = ".files.json"
 

@@ -7,9 +7,8 @@ from typing import Any
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from fastnn_client._values.config_keys import FORMAT_PARAMETER
-from fastnn_client._values.errors import InputError
-from fastnn_client._values.version_record import FORMAT_VERSION
+from fastnn_client._errors import InputError
+from fastnn_client._protocol.served_model import FORMAT_PARAMETER, FORMAT_VERSION
 
 ModelConfig = Any  # tritonclient's message, which has no type stubs
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 
+from fastnn_client._errors import FastNNError, InputError
 from fastnn_client._export import shapes
 from fastnn_client._export.cache_folder import announce
 from fastnn_client._export.signature import Batch, Flattened, Port
 from fastnn_client._export.writers import Format, quietly
-from fastnn_client._values.errors import FastNNError, InputError
 
 # Allowed differences, as a share of an output's largest value.
 _TOLERANCE = {torch.float16: 1e-2}

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import torch
 
+from fastnn_client._errors import InputError, require_extra
 from fastnn_client._export import in_memory
 from fastnn_client._export.cache_folder import announce
 from fastnn_client._export.config import read_config
@@ -21,13 +22,11 @@ from fastnn_client._export.signature import Flattened
 from fastnn_client._export.task_outputs import flatten_for_task
 from fastnn_client._export.version_folder import keep_checkpoint, save_record
 from fastnn_client._export.writers import FORMATS, quietly
-from fastnn_client._values.errors import InputError
-from fastnn_client._values.extras import require_extra
-from fastnn_client._values.version_record import CHECKPOINT_FOLDER, FORMAT_VERSION, VersionRecord
-from fastnn_client.processors._shared.checkpoints import fetch_without_weights
-from fastnn_client.processors._shared.dummy_inputs import dummy_main_input
-from fastnn_client.processors._shared.export_recipe import ExportRecipe
+from fastnn_client._protocol.served_model import CHECKPOINT_FOLDER, FORMAT_VERSION, VersionRecord
 from fastnn_client.processors._table import check_task, processor_class
+from fastnn_client.processors.checkpoints import fetch_without_weights
+from fastnn_client.processors.dummy_inputs import dummy_main_input
+from fastnn_client.processors.heads import ExportRecipe
 
 
 def export_model(

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from fastnn_client._errors import InputError
 from fastnn_client._export.origin import Origin, find_origin, tasks_of
 from fastnn_client._export.signature import Flattened
-from fastnn_client._values.errors import InputError
-from fastnn_client.processors._shared.dummy_inputs import dummy_tokens
-from fastnn_client.processors._shared.export_recipe import CheckpointFacts
 from fastnn_client.processors._table import processor_class
+from fastnn_client.processors.dummy_inputs import dummy_tokens
+from fastnn_client.processors.heads import CheckpointFacts
 
 _UNNAMED = {"0": "LABEL_0", "1": "LABEL_1"}  # the default, which a saved config leaves out
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fastnn_client._values.errors import InputError
-from fastnn_client.processors._shared.checkpoints import WITHOUT_WEIGHTS
+from fastnn_client._errors import InputError
 from fastnn_client.processors._table import TASKS, processor_class
+from fastnn_client.processors.checkpoints import WITHOUT_WEIGHTS
 
 if TYPE_CHECKING:
-    from fastnn_client.processors._shared.export_recipe import CheckpointFacts
+    from fastnn_client.processors.heads import CheckpointFacts
 
 _WEIGHTS = ("*.safetensors", "*.bin", "*.py")
 
@@ -91,7 +91,7 @@ class Origin:
 
     @property
     def facts(self) -> "CheckpointFacts":
-        from fastnn_client.processors._shared.export_recipe import CheckpointFacts
+        from fastnn_client.processors.heads import CheckpointFacts
 
         return CheckpointFacts(self.architecture, self.config, self.has_file)
 

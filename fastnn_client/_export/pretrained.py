@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from fastnn_client._errors import InputError
 from fastnn_client._export.origin import Origin, find_origin
-from fastnn_client._values.errors import InputError
 from fastnn_client.processors._table import processor_class
 
 

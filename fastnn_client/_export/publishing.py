@@ -13,6 +13,7 @@ from filelock import SoftFileLock, Timeout
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
+from fastnn_client._errors import FastNNError, InputError
 from fastnn_client._export.cache_folder import announce
 from fastnn_client._export.config import (
     ModelConfig,
@@ -24,9 +25,13 @@ from fastnn_client._export.config import (
 from fastnn_client._export.conversion import Converted
 from fastnn_client._export.signature import Port
 from fastnn_client._export.version_folder import set_records, version_records
-from fastnn_client._values.config_keys import CHECKPOINT_PARAMETER, FORMAT_PARAMETER, TASK_PARAMETER
-from fastnn_client._values.errors import FastNNError, InputError
-from fastnn_client._values.version_record import FORMAT_VERSION, VersionRecord
+from fastnn_client._protocol.served_model import (
+    CHECKPOINT_PARAMETER,
+    FORMAT_PARAMETER,
+    FORMAT_VERSION,
+    TASK_PARAMETER,
+    VersionRecord,
+)
 
 _SECONDS_FOR_LOCK = 30
 _CPU = model_config_pb2.ModelInstanceGroup.KIND_CPU

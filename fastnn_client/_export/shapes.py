@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from fastnn_client._errors import InputError
 from fastnn_client._export.signature import Batch, Flattened
-from fastnn_client._values.errors import InputError
 
 _LONG = 300
 Sizes = dict[tuple[str, int], int]  # for each free axis of an input, another size that works

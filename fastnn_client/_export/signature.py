@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fastnn_client._values.errors import InputError
+from fastnn_client._errors import InputError
 
 Batch = dict[str, torch.Tensor]
 

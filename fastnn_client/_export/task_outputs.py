@@ -5,9 +5,9 @@ from contextlib import suppress
 
 import torch
 
+from fastnn_client._errors import InputError
 from fastnn_client._export.cache_folder import announce
 from fastnn_client._export.signature import Flattened
-from fastnn_client._values.errors import InputError
 
 
 def flatten_for_task(

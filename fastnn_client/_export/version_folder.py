@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from fastnn_client._export.config import ModelConfig, parameters_of, version_numbers
-from fastnn_client._values.config_keys import VERSION_PARAMETER_PREFIX
-from fastnn_client._values.version_record import (
+from fastnn_client._protocol.served_model import (
     CHECKPOINT_FOLDER,
     RECORD_FILE,
+    VERSION_PARAMETER_PREFIX,
     VersionRecord,
     read_record,
 )
@@ -29,8 +29,8 @@ def keep_checkpoint(
 
     `config` is that of a model in memory, which may have left its checkpoint's behind.
     """
-    from fastnn_client.processors._shared import checkpoints
-    from fastnn_client.processors._shared.served_checkpoint import tokenizer_fingerprint
+    from fastnn_client.processors import checkpoints
+    from fastnn_client.processors.served_checkpoint import tokenizer_fingerprint
 
     (folder := version / CHECKPOINT_FOLDER).mkdir()
     if source is not None:

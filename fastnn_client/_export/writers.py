@@ -13,8 +13,8 @@ from unittest import mock
 
 import torch
 
+from fastnn_client._errors import FastNNError
 from fastnn_client._export.signature import Batch, Flattened, Port
-from fastnn_client._values.errors import FastNNError
 
 Axes = Collection[tuple[str, int]]
 Runner = Callable[[Batch], Sequence[torch.Tensor]]

@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from fastnn_client._errors import require_extra
 from fastnn_client._files.columns import find_columns, position
 from fastnn_client._files.options import ReadOptions, errors_at
 from fastnn_client._files.records import Example, read_rows
-from fastnn_client._values.extras import require_extra
 
 _BATCH_ROWS = 64  # few, as a row may hold an image
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from fastnn_client._errors import InputError
 from fastnn_client._files.options import ReadOptions, errors_at
 from fastnn_client._files.records import Example, read_id, with_kept
-from fastnn_client._values.errors import InputError
-from fastnn_client.processors._shared.cells import as_list, exact_text, number, objects, shown
+from fastnn_client.processors.cells import as_list, exact_text, number, objects, shown
 
 _FIELDS = ("boxes", "labels", "iscrowd", "area")
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from fastnn_client._files.columns import Roles, chosen_columns, require_roles
 from fastnn_client._files.options import ReadOptions
-from fastnn_client._values.folding import fold
+from fastnn_client.processors.cells import fold
 
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _NAME = re.compile(r"[\w\-/#():]{1,30}( [\w\-/#()]{1,30}){0,2}")

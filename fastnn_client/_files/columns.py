@@ -3,10 +3,10 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from fastnn_client._errors import InputError
 from fastnn_client._files.options import ReadOptions, column_flag
-from fastnn_client._values.errors import InputError
-from fastnn_client._values.folding import fold
-from fastnn_client.processors._shared.file_columns import ID_NAMES
+from fastnn_client.processors.cells import fold
+from fastnn_client.processors.file_columns import ID_NAMES
 
 Roles = dict[str, int]  # the place of each role's column
 

@@ -9,8 +9,8 @@ from fastnn_client._files.columns import chosen_columns, known_names, name_key
 from fastnn_client._files.lines import Line, Row, read_lines, sample
 from fastnn_client._files.options import ReadOptions, errors_at
 from fastnn_client._files.records import Example, with_kept
-from fastnn_client._values import limits
-from fastnn_client.processors._shared.cells import clean_text
+from fastnn_client._protocol import limits
+from fastnn_client.processors.cells import clean_text
 
 _TAG = re.compile(r"O|[BIESLU][-_]\S+", re.IGNORECASE)
 _COUNT = re.compile(r"\d+([-.]\d+)?")  # CoNLL-U also has 1-2 and 8.1

@@ -12,8 +12,8 @@ from fastnn_client._files.lines import first_characters, read_lines
 from fastnn_client._files.options import ReadOptions
 from fastnn_client._files.records import Example, Record, read_records
 from fastnn_client._files.tables import read_grid
-from fastnn_client._values.limits import NESTING_DEPTH
-from fastnn_client.processors._shared.cells import objects
+from fastnn_client._protocol.limits import NESTING_DEPTH
+from fastnn_client.processors.cells import objects
 
 JSON_FILE_BYTES = 2**30  # for a document, which is parsed whole; COCO's largest has 448 MB
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 from charset_normalizer import from_bytes
 
 from fastnn_client._files.options import ReadOptions
-from fastnn_client._values import limits
+from fastnn_client._protocol import limits
 
 Line = tuple[int, str]  # its number from 1, and its text with the line end
 Row = tuple[int, list[str]]  # the number of its first line, and its cells

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from fastnn_client._errors import InputError
 from fastnn_client._files.byte_sources import STDIN, existing_path, save_stdin, unpacked
-from fastnn_client._values.errors import InputError
-from fastnn_client._values.folding import fold
-from fastnn_client.processors._shared.file_columns import CellReader, FileColumns
 from fastnn_client.processors._table import TASKS, processor_class
+from fastnn_client.processors.cells import fold
+from fastnn_client.processors.file_columns import CellReader, FileColumns
 
 ROLES_WITH_FLAGS = ("text", "text_pair", "question", "context", "image", "label", "id")
 

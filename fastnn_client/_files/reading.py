@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from fastnn_client._errors import InputError
 from fastnn_client._files.arrow_files import read_arrow
 from fastnn_client._files.conll import read_conll
 from fastnn_client._files.formats import detect_format
@@ -14,7 +15,6 @@ from fastnn_client._files.records import Example
 from fastnn_client._files.single_inputs import read_media, read_plain_text
 from fastnn_client._files.spreadsheets import read_frame, read_workbook
 from fastnn_client._files.tables import read_table
-from fastnn_client._values.errors import InputError
 
 if TYPE_CHECKING:
     from pandas import DataFrame

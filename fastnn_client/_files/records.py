@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+from fastnn_client._errors import InputError
 from fastnn_client._files.columns import find_columns, position
 from fastnn_client._files.options import ReadOptions, errors_at
-from fastnn_client._values.errors import InputError
-from fastnn_client._values.folding import fold
-from fastnn_client.processors._shared.cells import exact_text, shown
-from fastnn_client.processors._shared.file_columns import CellReader
+from fastnn_client.processors.cells import exact_text, fold, shown
+from fastnn_client.processors.file_columns import CellReader
 
 Example = dict[str, Any]
 Record = tuple[str, Any]  # its source, and its fields by name

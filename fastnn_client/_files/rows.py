@@ -8,7 +8,7 @@ from typing import Any
 
 from fastnn_client._files.lines import Line, Row
 from fastnn_client._files.options import ReadOptions
-from fastnn_client._values import limits
+from fastnn_client._protocol import limits
 
 # The parser behind `csv`, loaded anew so that raising its limit leaves the user's as it is.
 _SPEC: Any = find_spec("_csv")

@@ -6,8 +6,7 @@ from pathlib import Path
 from fastnn_client._files.lines import read_lines
 from fastnn_client._files.options import ReadOptions
 from fastnn_client._files.records import Example, example_builder
-from fastnn_client.processors._shared.file_columns import CellReader
-from fastnn_client.processors._shared.folders import find_files
+from fastnn_client.processors.file_columns import CellReader, find_files
 
 
 def read_plain_text(options: ReadOptions) -> Iterator[Example]:

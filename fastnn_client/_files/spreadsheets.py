@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
+from fastnn_client._errors import require_extra
 from fastnn_client._files.lines import Row
 from fastnn_client._files.options import ReadOptions
 from fastnn_client._files.records import Example, read_rows
 from fastnn_client._files.tables import read_grid
-from fastnn_client._values.extras import require_extra
 
 
 def read_workbook(options: ReadOptions) -> Iterator[Example]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from fastnn_client._values.spec import ModelSpec
+from fastnn_client._protocol.spec import ModelSpec
 
 
 @dataclass(frozen=True, kw_only=True)

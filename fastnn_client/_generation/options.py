@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, Literal, TypedDict
 
-from fastnn_client._values.call_options import Parameters
-from fastnn_client._values.errors import InputError
+from fastnn_client._errors import InputError
+from fastnn_client._protocol.call_options import Parameters
 
 Prompt = str | Sequence[Mapping[str, Any]]
 

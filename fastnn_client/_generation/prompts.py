@@ -10,11 +10,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from fastnn_client._errors import InputError
 from fastnn_client._generation.options import GenerateOptions, Prompt
-from fastnn_client._values import limits
-from fastnn_client._values.config_keys import CHECKPOINT_PARAMETER
-from fastnn_client._values.errors import InputError
-from fastnn_client._values.spec import ModelSpec
+from fastnn_client._protocol import limits
+from fastnn_client._protocol.served_model import CHECKPOINT_PARAMETER
+from fastnn_client._protocol.spec import ModelSpec
 
 _loading = threading.Lock()  # many prompts begin at once, and one load serves them all
 _IMAGE_FORMATS = ("url", "bytes", "base64", "data-url")

@@ -12,6 +12,8 @@ from typing import Any, BinaryIO
 
 import torch
 
+from fastnn_client._binding.arrays import to_array
+from fastnn_client._errors import InputError
 from fastnn_client._generation.conventions import (
     AUDIO_OUTPUTS,
     RATE_OUTPUTS,
@@ -19,11 +21,9 @@ from fastnn_client._generation.conventions import (
     SpeechConvention,
     speech_convention,
 )
-from fastnn_client._rules.arguments import check_count
-from fastnn_client._rules.arrays import to_array
-from fastnn_client._values.datatypes import FLOATS
-from fastnn_client._values.errors import InputError
-from fastnn_client._values.spec import ModelSpec
+from fastnn_client._protocol.arguments import check_count
+from fastnn_client._protocol.datatypes import FLOATS
+from fastnn_client._protocol.spec import ModelSpec
 
 _FULL_SCALE = 2**15
 

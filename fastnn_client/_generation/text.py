@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from fastnn_client._values.errors import InputError, ProtocolError
+from fastnn_client._errors import InputError, ProtocolError
 
 _HALF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}".encode()
 _FIGURES = (

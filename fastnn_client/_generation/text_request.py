@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastnn_client._binding.binding import Binder
+from fastnn_client._errors import InputError
 from fastnn_client._generation.conventions import (
     PROMPT_INPUTS,
     TEXT_OUTPUTS,
@@ -17,9 +19,7 @@ from fastnn_client._generation.conventions import (
 from fastnn_client._generation.options import GenerateOptions, Prompt, sampling_options
 from fastnn_client._generation.prompts import echoes_of, image_value, prompt_text
 from fastnn_client._generation.text import Reading
-from fastnn_client._rules.binding import Binder
-from fastnn_client._values.errors import InputError
-from fastnn_client._values.spec import ModelSpec, TensorSpec
+from fastnn_client._protocol.spec import ModelSpec, TensorSpec
 
 _log = logging.getLogger("fastnn_client")
 

@@ -8,14 +8,14 @@ from time import perf_counter
 from typing import Any
 
 from fastnn_client._clients.blocking import FastNNClient
-from fastnn_client._evaluation.latency import Latencies
+from fastnn_client._errors import FastNNError, RequestTimeout
 from fastnn_client._load.traffic import FixedConcurrency, FixedRate, Traffic, poisson_times
 from fastnn_client._load.window import Window
 from fastnn_client._load.workload import Workload
 from fastnn_client._reports.load_report import Level
 from fastnn_client._reports.server_times import ServerStatistics, ServerTimes
+from fastnn_client._runs.latency import Latencies
 from fastnn_client._transports.deadline import Cancellation
-from fastnn_client._values.errors import FastNNError, RequestTimeout
 
 _TRIAL_REQUESTS, _TRIAL_SECONDS, _LONGEST_TRIAL = 8, 2.0, 300.0
 _LONGEST_WARM_UP = 30.0

@@ -9,16 +9,16 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from fastnn_client._clients.blocking import FastNNClient
-from fastnn_client._evaluation.pipeline import Pipeline
-from fastnn_client._evaluation.progress import progress_bar
-from fastnn_client._evaluation.provenance import describe_run
-from fastnn_client._evaluation.sender import require_blocking
 from fastnn_client._load.levels import Levels
 from fastnn_client._load.plan import Plan
 from fastnn_client._load.search import meets, search
 from fastnn_client._load.workload import Workload
 from fastnn_client._reports.load_report import Level, LoadReport
-from fastnn_client.processors._shared.base import Processor
+from fastnn_client._runs.pipeline import Pipeline
+from fastnn_client._runs.progress import progress_bar
+from fastnn_client._runs.provenance import describe_run
+from fastnn_client._runs.sender import require_blocking
+from fastnn_client.processors.base import Processor
 
 
 def bench(

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from fastnn_client._values.errors import InputError
+from fastnn_client._errors import InputError
 
 MOST_IN_FLIGHT = 1000
 HIGHEST_RATE = 1_000_000

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from itertools import count
 from time import perf_counter, process_time
 
+from fastnn_client._errors import FastNNError
 from fastnn_client._load.plan import MOST_IN_FLIGHT
 from fastnn_client._load.window import Window
 from fastnn_client._load.workload import Produced, Workload
 from fastnn_client._transports.deadline import Cancellation
-from fastnn_client._values.errors import FastNNError
 
 _SPARE_THREADS = 4
 _FEW_THREADS = 32

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from itertools import pairwise
 
-from fastnn_client._evaluation.latency import Latencies
 from fastnn_client._load.workload import Produced
+from fastnn_client._runs.latency import Latencies
 
 _LATE_SECONDS = 0.01
 _LATE_SHARE = 0.25  # of the request's latency

@@ -7,16 +7,16 @@ from itertools import cycle, islice
 from time import monotonic
 from typing import Any, NamedTuple
 
-from fastnn_client._evaluation.batching import nbytes
-from fastnn_client._evaluation.dispatch import Job, prepare, send
-from fastnn_client._evaluation.pipeline import Pipeline
+from fastnn_client._errors import InputError
 from fastnn_client._predictions.fingerprints import digest, fingerprinter
+from fastnn_client._runs.batching import nbytes
+from fastnn_client._runs.dispatch import Job, prepare, send
+from fastnn_client._runs.pipeline import Pipeline
 from fastnn_client._transports.deadline import Cancellation, Deadline
 from fastnn_client._transports.waiting import run_blocking
-from fastnn_client._values.errors import InputError
-from fastnn_client.processors._shared.batches import Row
-from fastnn_client.processors._shared.loading import chunks, iterate
-from fastnn_client.processors._shared.stages import encode_examples
+from fastnn_client.processors.loading import chunks, iterate
+from fastnn_client.processors.rows import Row
+from fastnn_client.processors.stages import encode_examples
 
 _log = logging.getLogger("fastnn_client")
 

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastnn_client.processors._shared.base import Processor
-from fastnn_client.processors._shared.served_checkpoint import tokenizer_fingerprint
+from fastnn_client.processors.base import Processor
+from fastnn_client.processors.served_checkpoint import tokenizer_fingerprint
 
 _SAMPLED_VALUES = 2**16  # of a larger array
 _SIMPLE = frozenset({str, int, float, bool, type(None), list})

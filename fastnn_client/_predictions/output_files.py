@@ -10,12 +10,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from fastnn_client._errors import FastNNError, InputError, require_extra
 from fastnn_client._predictions.line_files import LineFile
 from fastnn_client._predictions.prediction_lines import Record, encode_lines
 from fastnn_client._predictions.saved import CONTINUES, SavedPredictions
-from fastnn_client._values.errors import FastNNError, InputError
-from fastnn_client._values.extras import require_extra
-from fastnn_client.processors._shared.base import Attachment
+from fastnn_client.processors.base import Attachment
 
 _OTHER_FORMATS = (
     ".arrow .bz2 .csv .feather .h5 .html .npz .pickle .pkl .pt .safetensors .tsv .wav .xlsx .xz "

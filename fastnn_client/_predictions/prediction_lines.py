@@ -11,8 +11,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from fastnn_client._values.errors import InputError
-from fastnn_client.processors._shared.base import Attachment, Processor
+from fastnn_client._errors import InputError
+from fastnn_client.processors.base import Attachment, Processor
 
 Record = dict[str, Any]
 

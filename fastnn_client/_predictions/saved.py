@@ -8,9 +8,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from fastnn_client._errors import InputError
 from fastnn_client._predictions.line_files import whole_lines
 from fastnn_client._predictions.prediction_lines import Record
-from fastnn_client._values.errors import InputError
 
 CONTINUES = "batch_continues"  # the last key of every line of a DataLoader's batch but its last
 _CONTINUED = f'"{CONTINUES}": true}}'.encode()

@@ -14,8 +14,8 @@ import torch
 
 import fastnn_client
 from fastnn_client import processors
-from fastnn_client._values.errors import InputError
-from fastnn_client._values.outputs import Outputs
+from fastnn_client._errors import InputError
+from fastnn_client._protocol.outputs import Outputs
 
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastnn_client._clients.blocking import FastNNClient
-from fastnn_client._values.errors import FastNNError
+from fastnn_client._errors import FastNNError
 
 _PATIENCE = 2.0  # seconds: a run must not wait long for figures that it can do without
 _COMPUTE = ("compute_input", "compute_infer", "compute_output")

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, Protocol, TypeVar, cast, get_args, get_origin
 
-from fastnn_client._values.errors import InputError
+from fastnn_client._errors import InputError
 
 # Rises only when an older reader would misread a file. Added keys are ignored, so need no rise.
 FORMAT_VERSION = 1

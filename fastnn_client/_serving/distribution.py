@@ -9,10 +9,10 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from fastnn_client._errors import FastNNError
 from fastnn_client._export.cache_folder import announce, cached
 from fastnn_client._serving.installer import pip
 from fastnn_client._serving.interpreters import VERSIONS
-from fastnn_client._values.errors import FastNNError
 
 _VERSION = "0.7.0"  # holds Triton 2.51
 _SHA256 = {

@@ -7,10 +7,10 @@ from importlib import metadata
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from fastnn_client._errors import require_extra
 from fastnn_client._export.cache_folder import announce, cached
 from fastnn_client._serving.installer import pip
 from fastnn_client._serving.interpreters import Interpreter
-from fastnn_client._values.extras import require_extra
 
 _NUMPY = "numpy==1.26.4"
 _DISTRIBUTIONS = {

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 
-from fastnn_client._values.errors import FastNNError
+from fastnn_client._errors import FastNNError
 
 # Environments made by uv, or with --without-pip, have no pip. Their Python still bundles its wheel.
 _NO_PIP = 86

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from fastnn_client._values.errors import FastNNError
+from fastnn_client._errors import FastNNError
 
 # The backend corrupts tensors under numpy 2, and numpy 1 ends at Python 3.12.
 VERSIONS = ("3.12", "3.11", "3.10")

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NoReturn
 
+from fastnn_client._errors import FastNNError, InputError
 from fastnn_client._export.cache_folder import cache_folder
 from fastnn_client._serving.distribution import check_platform, fetch_distribution
 from fastnn_client._serving.environment import build_environment
@@ -18,7 +19,6 @@ from fastnn_client._serving.interpreters import find_interpreter
 from fastnn_client._serving.probe import PROBE, add_probe, check_round_trip
 from fastnn_client._serving.process import RUNTIME, ModelFailed, PortTaken, ServerProcess
 from fastnn_client._serving.repository import BUNDLED, lay_out, select_models
-from fastnn_client._values.errors import FastNNError, InputError
 
 # Without it, Triton imports each model a second time to ask about its config.
 COMPLETE_CONFIGS = "--disable-auto-complete-config"

@@ -9,8 +9,8 @@ from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import Any
 
+from fastnn_client._errors import FastNNError
 from fastnn_client._serving.process import RUNTIME
-from fastnn_client._values.errors import FastNNError
 
 PROBE = "fastnn-probe"
 _VALUES = [1, -2, 300, 40_000]

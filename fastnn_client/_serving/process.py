@@ -10,8 +10,8 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from fastnn_client._errors import FastNNError
 from fastnn_client._export.cache_folder import announce
-from fastnn_client._values.errors import FastNNError
 
 RUNTIME = Path(__file__).with_name("runtime")
 _ANNOUNCE_AFTER_SECONDS = 4

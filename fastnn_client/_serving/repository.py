@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fastnn_client._errors import InputError
 from fastnn_client._export.cache import cached_export
 from fastnn_client._export.cache_folder import announce
 from fastnn_client._export.config import (
@@ -21,9 +22,13 @@ from fastnn_client._export.config import (
 )
 from fastnn_client._export.origin import find_origin
 from fastnn_client._export.version_folder import set_records, version_records
-from fastnn_client._values.config_keys import CHECKPOINT_PARAMETER, FORMAT_PARAMETER, TASK_PARAMETER
-from fastnn_client._values.errors import InputError
-from fastnn_client._values.version_record import VersionRecord, read_record
+from fastnn_client._protocol.served_model import (
+    CHECKPOINT_PARAMETER,
+    FORMAT_PARAMETER,
+    TASK_PARAMETER,
+    VersionRecord,
+    read_record,
+)
 
 BUNDLED = (Path(__file__).parents[1] / "model_repository").resolve()
 _BUNDLED_DEFAULTS = ("simple", "distilbert-squad")  # the others take a gigabyte of memory each

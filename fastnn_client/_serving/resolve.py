@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from fastnn_client._errors import InputError, require_extra
 from fastnn_client._export.cache import cached_export, is_exported
 from fastnn_client._export.config import (
     ModelConfig,
@@ -25,14 +26,15 @@ from fastnn_client._export.origin import (
     tasks_of,
 )
 from fastnn_client._export.version_folder import set_records, version_records
+from fastnn_client._protocol.served_model import (
+    CHECKPOINT_FOLDER,
+    CHECKPOINT_PARAMETER,
+    read_record,
+)
 from fastnn_client._serving.distribution import check_platform
 from fastnn_client._serving.interpreters import find_interpreter
 from fastnn_client._serving.local import COMPLETE_CONFIGS, LocalTriton
 from fastnn_client._serving.repository import BUNDLED, link_model, model_names
-from fastnn_client._values.config_keys import CHECKPOINT_PARAMETER
-from fastnn_client._values.errors import InputError
-from fastnn_client._values.extras import require_extra
-from fastnn_client._values.version_record import CHECKPOINT_FOLDER, read_record
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from time import monotonic
 
-from fastnn_client._values.errors import FastNNError, RequestTimeout
+from fastnn_client._errors import FastNNError, RequestTimeout
 
 CONNECT_SECONDS = 4.0
 

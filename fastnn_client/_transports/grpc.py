@@ -3,14 +3,14 @@
 from fastnn_client._codecs import grpc as codec
 from fastnn_client._codecs import grpc_queries
 from fastnn_client._codecs.statuses import grpc_error
-from fastnn_client._rules.arguments import HeaderList, Headers, current_headers, without_secrets
+from fastnn_client._errors import FastNNError, RequestTimeout, ServerError, TransportError
+from fastnn_client._protocol.arguments import HeaderList, Headers, current_headers, without_secrets
+from fastnn_client._protocol.endpoint import Endpoint
+from fastnn_client._protocol.messages import Answer, Query, Reply, Request
 from fastnn_client._transports.deadline import Deadline
 from fastnn_client._transports.grpc_calls import GRACE_SECONDS, CallFailed
 from fastnn_client._transports.grpc_channels import Channel, Messages
 from fastnn_client._transports.grpc_connections import Body
-from fastnn_client._values.endpoint import Endpoint
-from fastnn_client._values.errors import FastNNError, RequestTimeout, ServerError, TransportError
-from fastnn_client._values.messages import Answer, Query, Reply, Request
 
 # The grace of a stream whose end is likely to be near.
 _GRACE_AFTER_ERROR = 0.3

@@ -8,9 +8,9 @@ from queue import SimpleQueue
 from time import monotonic
 from typing import Any
 
+from fastnn_client._errors import TransportError
 from fastnn_client._transports.deadline import Deadline
 from fastnn_client._transports.mailbox import Mailbox
-from fastnn_client._values.errors import TransportError
 
 GRACE_SECONDS = 0.1  # for an abandoned call to end by itself
 

@@ -13,15 +13,15 @@ from typing import Any
 
 import grpc
 
-from fastnn_client._rules.arguments import HeaderList
+from fastnn_client._errors import TransportError
+from fastnn_client._protocol import limits
+from fastnn_client._protocol.arguments import HeaderList
+from fastnn_client._protocol.endpoint import Endpoint
 from fastnn_client._transports.deadline import CONNECT_SECONDS, Cancellation, Deadline
 from fastnn_client._transports.grpc_calls import GRACE_SECONDS, Call, CallFailed
 from fastnn_client._transports.grpc_connections import Body, Connection
 from fastnn_client._transports.grpc_monitor import monitor
 from fastnn_client._transports.tls import pem_files
-from fastnn_client._values import limits
-from fastnn_client._values.endpoint import Endpoint
-from fastnn_client._values.errors import TransportError
 
 _LARGE_BYTES = 2**20
 _SHORT_TIMEOUT_SECONDS = 10 * GRACE_SECONDS

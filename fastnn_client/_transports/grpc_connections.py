@@ -11,10 +11,10 @@ from typing import Any
 import grpc
 
 from fastnn_client._codecs.tensors import Buffer
-from fastnn_client._rules.arguments import HeaderList
+from fastnn_client._errors import TransportError
+from fastnn_client._protocol.arguments import HeaderList
 from fastnn_client._transports.grpc_calls import GRACE_SECONDS, Call, CallFailed
 from fastnn_client._transports.grpc_monitor import in_background, monitor
-from fastnn_client._values.errors import TransportError
 
 Body = list[Buffer]  # a message's parts
 

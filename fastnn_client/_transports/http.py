@@ -8,21 +8,21 @@ from fastnn_client._codecs import events, http, http_queries
 from fastnn_client._codecs.documents import tensor_from_json
 from fastnn_client._codecs.statuses import http_error
 from fastnn_client._codecs.tensors import Buffer, decode_placed, decode_tensor
-from fastnn_client._rules.arguments import HeaderList, Headers, current_headers, without_secrets
-from fastnn_client._transports.deadline import Deadline
-from fastnn_client._transports.http_pool import ConnectionPool, Lease
-from fastnn_client._transports.http_response import Response
-from fastnn_client._transports.sockets import Socket
-from fastnn_client._values import limits
-from fastnn_client._values.endpoint import Endpoint
-from fastnn_client._values.errors import (
+from fastnn_client._errors import (
     FastNNError,
     ProtocolError,
     ServerError,
     TransportError,
     Unavailable,
 )
-from fastnn_client._values.messages import Answer, Query, Reply, Request
+from fastnn_client._protocol import limits
+from fastnn_client._protocol.arguments import HeaderList, Headers, current_headers, without_secrets
+from fastnn_client._protocol.endpoint import Endpoint
+from fastnn_client._protocol.messages import Answer, Query, Reply, Request
+from fastnn_client._transports.deadline import Deadline
+from fastnn_client._transports.http_pool import ConnectionPool, Lease
+from fastnn_client._transports.http_response import Response
+from fastnn_client._transports.sockets import Socket
 
 _JOINED_BYTES = 2**17  # below this, a copy is cheaper than another packet
 

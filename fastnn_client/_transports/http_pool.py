@@ -7,12 +7,12 @@ from collections import deque
 from functools import partial
 from time import monotonic
 
+from fastnn_client._errors import ConnectError, RequestTimeout, TransportError
+from fastnn_client._protocol.endpoint import Endpoint
 from fastnn_client._transports.deadline import CONNECT_SECONDS, Deadline
 from fastnn_client._transports.mailbox import Mailbox
 from fastnn_client._transports.sockets import AsyncSocket, BlockingSocket, Socket
 from fastnn_client._transports.tls import ssl_context
-from fastnn_client._values.endpoint import Endpoint
-from fastnn_client._values.errors import ConnectError, RequestTimeout, TransportError
 
 _IDLE_CONNECTIONS = 64
 _IDLE_SECONDS = 5.0  # a proxy may forget an idle connection, and tell nobody

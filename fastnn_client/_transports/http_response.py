@@ -6,11 +6,11 @@ import httptools
 import numpy as np
 
 from fastnn_client._codecs.documents import excerpt
+from fastnn_client._errors import ProtocolError, TransportError
+from fastnn_client._protocol import limits
+from fastnn_client._protocol.datatypes import Array
 from fastnn_client._transports.deadline import Deadline
 from fastnn_client._transports.sockets import Socket
-from fastnn_client._values import limits
-from fastnn_client._values.datatypes import Array
-from fastnn_client._values.errors import ProtocolError, TransportError
 
 # Memory grows with the bytes that arrive, never with what a reply only announces.
 _FIRST_ALLOCATION = 32 * 2**20

@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
+from fastnn_client._protocol.messages import Answer, Query, Reply, Request
 from fastnn_client._transports.deadline import Deadline
-from fastnn_client._values.messages import Answer, Query, Reply, Request
 
 
 class Replies(Protocol):

@@ -3,15 +3,15 @@
 import ssl
 from dataclasses import replace
 
-from fastnn_client._rules.arguments import Headers
+from fastnn_client._errors import ConnectError, RequestTimeout
+from fastnn_client._protocol.arguments import Headers
+from fastnn_client._protocol.endpoint import Endpoint
+from fastnn_client._protocol.outputs import Renderer
 from fastnn_client._transports.deadline import CONNECT_SECONDS, Deadline
 from fastnn_client._transports.interface import Transport
 from fastnn_client._transports.sockets import AsyncSocket, BlockingSocket
 from fastnn_client._transports.tls import ssl_context
 from fastnn_client._transports.waiting import IOMode
-from fastnn_client._values.endpoint import Endpoint
-from fastnn_client._values.errors import ConnectError, RequestTimeout
-from fastnn_client._values.outputs import Renderer
 
 _HTTP2_SETTINGS = b"\x04"  # the frame type, at offset 3, with which a gRPC port greets
 _SECONDS_TO_DIAGNOSE = 1.0

@@ -9,13 +9,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from fastnn_client._codecs.descriptions import read_spec, read_versions
-from fastnn_client._rules.retrying import proxy_gave_up
-from fastnn_client._transports.deadline import Deadline
-from fastnn_client._transports.interface import Replies, Transport
-from fastnn_client._transports.opening import diagnose, find_protocol, response_renderer
-from fastnn_client._transports.waiting import IOMode
-from fastnn_client._values.endpoint import Endpoint
-from fastnn_client._values.errors import (
+from fastnn_client._errors import (
     AccessDenied,
     ConnectError,
     FastNNError,
@@ -27,9 +21,15 @@ from fastnn_client._values.errors import (
     TransportError,
     Unavailable,
 )
-from fastnn_client._values.messages import Answer, Query, Reply, Request
-from fastnn_client._values.outputs import Renderer
-from fastnn_client._values.spec import ModelSpec
+from fastnn_client._protocol.endpoint import Endpoint
+from fastnn_client._protocol.messages import Answer, Query, Reply, Request
+from fastnn_client._protocol.outputs import Renderer
+from fastnn_client._protocol.spec import ModelSpec
+from fastnn_client._transports.deadline import Deadline
+from fastnn_client._transports.interface import Replies, Transport
+from fastnn_client._transports.opening import diagnose, find_protocol, response_renderer
+from fastnn_client._transports.retrying import proxy_gave_up
+from fastnn_client._transports.waiting import IOMode
 
 _LONGEST_BACKOFF = 5.0
 _USE_STREAM = "use client.stream(), or a sequence's stream()"

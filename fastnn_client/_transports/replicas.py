@@ -8,12 +8,7 @@ from collections.abc import Collection
 from functools import partial
 from time import monotonic
 
-from fastnn_client._rules.retrying import is_transient, outcome_unknown
-from fastnn_client._transports.deadline import CONNECT_SECONDS, Cancellation, Deadline
-from fastnn_client._transports.replica import Description, Replica
-from fastnn_client._transports.waiting import IOMode
-from fastnn_client._values.endpoint import Endpoint
-from fastnn_client._values.errors import (
+from fastnn_client._errors import (
     ConnectError,
     FastNNError,
     InputError,
@@ -23,7 +18,12 @@ from fastnn_client._values.errors import (
     TransportError,
     Unavailable,
 )
-from fastnn_client._values.spec import ModelSpec
+from fastnn_client._protocol.endpoint import Endpoint
+from fastnn_client._protocol.spec import ModelSpec
+from fastnn_client._transports.deadline import CONNECT_SECONDS, Cancellation, Deadline
+from fastnn_client._transports.replica import Description, Replica
+from fastnn_client._transports.retrying import is_transient, outcome_unknown
+from fastnn_client._transports.waiting import IOMode
 
 _log = logging.getLogger("fastnn_client")
 

@@ -8,8 +8,11 @@ import threading
 
 import numpy as np
 
+from fastnn_client._binding.splitting import wire_size
 from fastnn_client._codecs.tensors import encode_tensor
-from fastnn_client._rules.splitting import wire_size
+from fastnn_client._errors import FastNNError, ServerError, TransportError, Unavailable
+from fastnn_client._protocol.datatypes import NUMPY_TYPES
+from fastnn_client._protocol.messages import Answer, Placement, Query, Reply, Request, Tensor
 from fastnn_client._transports.deadline import Deadline
 from fastnn_client._transports.interface import Replies, Transport
 from fastnn_client._transports.regions import (
@@ -20,9 +23,6 @@ from fastnn_client._transports.regions import (
     remove_orphan_files,
 )
 from fastnn_client._transports.waiting import IOMode
-from fastnn_client._values.datatypes import NUMPY_TYPES
-from fastnn_client._values.errors import FastNNError, ServerError, TransportError, Unavailable
-from fastnn_client._values.messages import Answer, Placement, Query, Reply, Request, Tensor
 
 _log = logging.getLogger("fastnn_client")
 

@@ -12,8 +12,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeVar
 
 from fastnn_client._codecs.tensors import Buffer
+from fastnn_client._protocol.endpoint import Endpoint
 from fastnn_client._transports.deadline import Deadline
-from fastnn_client._values.endpoint import Endpoint
 
 _Result = TypeVar("_Result")
 _READ_BYTES = 2**16

@@ -3,8 +3,8 @@
 import ssl
 from pathlib import Path
 
-from fastnn_client._values.endpoint import TLS
-from fastnn_client._values.errors import InputError
+from fastnn_client._errors import InputError
+from fastnn_client._protocol.endpoint import TLS
 
 
 def ssl_context(tls: TLS) -> ssl.SSLContext:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Coroutine, Hashable
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
+from fastnn_client._errors import FastNNError, RequestTimeout
 from fastnn_client._transports.deadline import Cancellation, Deadline
 from fastnn_client._transports.worker_pools import (
     Job,
@@ -18,7 +19,6 @@ from fastnn_client._transports.worker_pools import (
     run_blocking,
     start_thread,
 )
-from fastnn_client._values.errors import FastNNError, RequestTimeout
 
 __all__ = ["AsyncIO", "BlockingIO", "IOMode", "WorkerPool", "run_blocking"]
 

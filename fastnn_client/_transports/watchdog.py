@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from time import monotonic
 
+from fastnn_client._errors import ConnectError
 from fastnn_client._transports.deadline import Cancellation, Deadline
 from fastnn_client._transports.replica import Replica
 from fastnn_client._transports.replicas import Replicas
 from fastnn_client._transports.waiting import IOMode
-from fastnn_client._values.errors import ConnectError
 
 _SECONDS_BEFORE_PING = 1.0  # or a fifth of the request's timeout, if that is less
 _SECONDS_FOR_PING = 2.0  # likewise

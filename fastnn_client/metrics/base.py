@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fastnn_client._values.errors import InputError
+from fastnn_client._errors import InputError
 from fastnn_client.metrics.intervals import Estimate, Floats, Scale, jackknife_bias
 
 Integers = NDArray[np.int64]

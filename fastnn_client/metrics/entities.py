@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import ClassVar
 
-from fastnn_client._values.errors import InputError
+from fastnn_client._errors import InputError
 from fastnn_client.metrics.base import ClassScores, Score, SummedMetric
 from fastnn_client.metrics.classification import class_scores, match_scores
 from fastnn_client.metrics.intervals import Floats

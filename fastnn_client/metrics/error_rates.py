@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from fastnn_client._values.errors import InputError
-from fastnn_client._values.extras import require_extra
+from fastnn_client._errors import InputError, require_extra
 from fastnn_client.metrics.base import Score, SummedMetric
 from fastnn_client.metrics.intervals import Floats
 

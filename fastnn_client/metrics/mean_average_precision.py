@@ -8,8 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from fastnn_client._values.errors import InputError
-from fastnn_client._values.extras import require_extra
+from fastnn_client._errors import InputError, require_extra
 from fastnn_client.metrics.base import BuiltInMetric, ClassScores, Score, classes_are_too_rare
 from fastnn_client.metrics.box_matches import (
     GROUPS,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from fastnn_client._values.errors import InputError
+from fastnn_client._errors import InputError
 from fastnn_client.metrics.base import Score, SummedMetric
 from fastnn_client.metrics.intervals import Floats
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 import torch
 
-from fastnn_client._values.errors import InputError
+from fastnn_client._errors import InputError
 from fastnn_client.metrics.base import BuiltInMetric, Score
 from fastnn_client.metrics.intervals import Estimate, Floats
 

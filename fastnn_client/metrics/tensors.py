@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from fastnn_client._values.errors import InputError
+from fastnn_client._errors import InputError
 from fastnn_client.metrics.base import BuiltInMetric, ClassScores, Score
 from fastnn_client.metrics.classification import ClassificationScores
 from fastnn_client.metrics.intervals import Estimate

@@ -10,7 +10,7 @@ from tritonclient.grpc import service_pb2
 
 from fastnn_client import ProtocolError, ServerError, TransportError, Unavailable
 from fastnn_client._codecs.grpc import decode_reply
-from fastnn_client._values import limits
+from fastnn_client._protocol import limits
 
 TENSOR = {"name": "y", "datatype": "INT8", "shape": [-1]}
 METADATA = {"inputs": [TENSOR], "outputs": [TENSOR]}

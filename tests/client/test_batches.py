@@ -8,8 +8,8 @@ from client.driving import executions
 from client.zoo import DATATYPES
 
 from fastnn_client import InputError, ModelSpec, RequestTimeout, ServerError, TensorSpec
-from fastnn_client._rules.binding import Binder
-from fastnn_client._values import limits
+from fastnn_client._binding.binding import Binder
+from fastnn_client._protocol import limits
 
 IDS = [[1, 2, 3], [4, 5, 6]]
 Positional = namedtuple("Positional", "first ids middle text")

@@ -17,13 +17,13 @@ from tritonclient.grpc import service_pb2
 from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
 
 from fastnn_client import FastNNError, InputError, ModelSpec, TensorSpec
+from fastnn_client._binding.arrays import to_array
+from fastnn_client._binding.binding import Bound
+from fastnn_client._binding.splitting import join, split
 from fastnn_client._codecs import descriptions, events, grpc, http, tensors
 from fastnn_client._codecs.documents import tensor_from_json
 from fastnn_client._codecs.statuses import http_error
-from fastnn_client._rules.arrays import to_array
-from fastnn_client._rules.binding import Bound
-from fastnn_client._rules.splitting import join, split
-from fastnn_client._values.messages import Reply, Request, Tensor
+from fastnn_client._protocol.messages import Reply, Request, Tensor
 
 INTEGERS = [f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)]
 FLOATS = {"FP16": (11, 15), "BF16": (8, 127), "FP32": (24, 127), "FP64": (53, 1023)}

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastnn_client._evaluation.batching import Batcher, Budget
-from fastnn_client._evaluation.latency import Latencies
+from fastnn_client._runs.batching import Batcher, Budget
+from fastnn_client._runs.latency import Latencies
 from fastnn_client.processors import Row
 
 

@@ -100,9 +100,7 @@ def test_five_kills_change_nothing(server, tmp_path, task):
     whole = doomed_run.run(client, examples, processor, tmp_path / "whole.jsonl")
 
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["fastnn_client._evaluation.scoring", "transformers.modeling_utils"]
-    )
+    context.set_forkserver_preload(["fastnn_client._runs.scoring", "transformers.modeling_utils"])
     content = (tmp_path / "whole.jsonl").read_bytes()
     for size in sorted(random.Random(task).sample(range(1, len(content)), 5)):
         child = context.Process(

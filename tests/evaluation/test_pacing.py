@@ -8,7 +8,7 @@ from itertools import product
 import pytest
 
 from fastnn_client import ServerError, evaluate, predict
-from fastnn_client._rules.pacing import Load, Pacer
+from fastnn_client._clients.pacing import Load, Pacer
 from fastnn_client.processors import TextClassificationProcessor, TokenizedProcessor
 
 # Seconds for a call and for 1,024 tokens, the way there and back, and the model's instances.

@@ -5,7 +5,7 @@ import torch
 from text import tiny_checkpoints as tiny
 
 from fastnn_client import InputError, ServerError, iter_predictions, predict
-from fastnn_client._evaluation.comparison import compare
+from fastnn_client._runs.comparison import compare
 from fastnn_client.processors import (
     QuestionAnsweringProcessor,
     TextClassificationProcessor,

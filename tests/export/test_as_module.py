@@ -13,7 +13,7 @@ from server_watch import watched
 from text.tiny_checkpoints import SENTIMENTS, TAGS, save_checkpoint, sentence, wordpiece_tokenizer
 
 from fastnn_client import FastNNClient, LocalTriton, Outputs, export_model
-from fastnn_client.processors._shared.losses import transformers_loss
+from fastnn_client.processors.losses import transformers_loss
 
 TOKENIZER = wordpiece_tokenizer()
 TEXTS = [sentence(3 + number, number) for number in range(7)]

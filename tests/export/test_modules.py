@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from fastnn_client import FastNNError, InputError, LocalTriton, export_model
 from fastnn_client._export import publishing
 from fastnn_client._export.config import parameters_of, read_config
-from fastnn_client._values.version_record import read_record
+from fastnn_client._protocol.served_model import read_record
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 

@@ -16,14 +16,14 @@ from text.tiny_checkpoints import byte_level_tokenizer, save_checkpoint, wordpie
 from fastnn_client import FastNNClient, InputError, LocalTriton, ModelSpec, export_model, predict
 from fastnn_client._export import exporter, publishing
 from fastnn_client._export.config import parameters_of, read_config
+from fastnn_client._protocol.served_model import VersionRecord, read_record
 from fastnn_client._serving.resolve import find_model, serve_models
-from fastnn_client._values.version_record import VersionRecord, read_record
 from fastnn_client.processors import (
     EmbeddingProcessor,
     ImageClassificationProcessor,
     TextClassificationProcessor,
 )
-from fastnn_client.processors._shared.served_checkpoint import (
+from fastnn_client.processors.served_checkpoint import (
     check_image_processor,
     check_tokenizer,
     load_for_client,

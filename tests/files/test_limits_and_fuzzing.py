@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 
 from fastnn_client import InputError, read_examples
-from fastnn_client._values import limits
+from fastnn_client._protocol import limits
 from fastnn_client.processors._table import TASKS
 
 

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fastnn_client import InputError, read_examples
-from fastnn_client.processors._shared.labels import Labels
+from fastnn_client.processors.labels import Labels
 
 ROWS = [
     ("A fine, warm film", "pos"),

@@ -9,7 +9,7 @@ import torch
 from metrics import simulated
 from scipy import stats
 
-from fastnn_client._evaluation.metric_set import MetricSet
+from fastnn_client._runs.metric_set import MetricSet
 from fastnn_client.metrics.box_matches import match_boxes, precision_without_each_group
 from fastnn_client.metrics.classification import ClassificationScores, MultiLabelScores
 from fastnn_client.metrics.entities import EntityScores

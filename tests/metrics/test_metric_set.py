@@ -4,7 +4,7 @@ from metrics import simulated
 from seqeval.metrics import classification_report
 from sklearn.metrics import precision_recall_fscore_support
 
-from fastnn_client._evaluation.metric_set import MetricSet
+from fastnn_client._runs.metric_set import MetricSet
 from fastnn_client.metrics.classification import ClassificationScores
 from fastnn_client.metrics.entities import EntityScores
 from fastnn_client.metrics.tensors import TensorScores

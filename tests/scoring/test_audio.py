@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scoring.tiny_scorers import RATE, tones
 
 from fastnn_client import InputError
-from fastnn_client.processors._shared.audio import cut_at_pauses, read_audio
+from fastnn_client.processors.audio.clips import cut_at_pauses, read_audio
 
 TONE = tones([4])
 

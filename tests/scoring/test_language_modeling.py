@@ -14,7 +14,7 @@ from scoring.tiny_scorers import POSITIONS, bigram_logits, causal_tokenizer
 from text.tiny_checkpoints import run_locally, save_checkpoint, sentence
 
 from fastnn_client import InputError, evaluate, export_model, predict, read_examples
-from fastnn_client.processors.language_modeling import LanguageModelingProcessor, Likelihood
+from fastnn_client.processors.text.language_modeling import LanguageModelingProcessor, Likelihood
 
 TEXTS = [sentence(words, words) for words in (1, 3, 8, 20, 70)] + [" naïve  東京 \n"]
 TOKENIZER = causal_tokenizer()

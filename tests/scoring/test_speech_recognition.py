@@ -14,7 +14,7 @@ from text.tiny_checkpoints import run_locally
 from fastnn_client import FastNNClient, FastNNError, InputError, evaluate, predict, read_examples
 from fastnn_client._serving.resolve import serve_model
 from fastnn_client.metrics.error_rates import ErrorRates
-from fastnn_client.processors.speech_recognition import SpeechRecognitionProcessor, Transcript
+from fastnn_client.processors.audio.recognition import SpeechRecognitionProcessor, Transcript
 
 PITCHES = [[4], [5, 9, 7], [12, 3, 3, 8, 6, 10]]
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from text import tiny_checkpoints as tiny
 
 from fastnn_client import InputError, ModelSpec, TensorSpec
-from fastnn_client._values.version_record import VersionRecord
+from fastnn_client._protocol.served_model import VersionRecord
 from fastnn_client.processors import (
     EmbeddingProcessor,
     QuestionAnsweringProcessor,
@@ -20,7 +20,7 @@ from fastnn_client.processors import (
     TokenClassificationProcessor,
     TokenizedProcessor,
 )
-from fastnn_client.processors._shared.tokenizing import enough_ids
+from fastnn_client.processors.text.tokenizing import enough_ids
 
 MULTI = "multi_label_classification"
 TOKENIZER = tiny.wordpiece_tokenizer()

@@ -15,7 +15,7 @@ from fastnn_client.processors import (
     TokenClassificationProcessor,
     TokenizedProcessor,
 )
-from fastnn_client.processors._shared.loading import iterate
+from fastnn_client.processors.loading import iterate
 
 TOKENIZER = tiny.wordpiece_tokenizer()
 FORMS = {

@@ -6,8 +6,8 @@ from text import tiny_checkpoints as tiny
 
 from fastnn_client import InputError
 from fastnn_client.processors import Embedding, EmbeddingProcessor
-from fastnn_client.processors._shared.loading import for_scoring
-from fastnn_client.processors._shared.pooling import POOLINGS, WithPooling
+from fastnn_client.processors.loading import for_scoring
+from fastnn_client.processors.text.pooling import POOLINGS, WithPooling
 
 TEXTS = [tiny.sentence(words, words) for words in (1, 4, 30)]
 

@@ -6,7 +6,7 @@ from text import tiny_checkpoints as tiny
 
 from fastnn_client import InputError
 from fastnn_client.processors import TokenizedProcessor
-from fastnn_client.processors._shared.next_token import NextToken
+from fastnn_client.processors.text.next_token import NextToken
 
 TEXTS = [tiny.sentence(1 + 5 * i % 7, i) for i in range(7)]
 TOKENIZER = tiny.wordpiece_tokenizer()

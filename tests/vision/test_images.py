@@ -13,9 +13,9 @@ from transformers.models.convnext.image_processing_pil_convnext import ConvNextI
 from transformers.models.vit.image_processing_pil_vit import ViTImageProcessorPil
 
 from fastnn_client import InputError
-from fastnn_client._values import limits
+from fastnn_client._protocol import limits
 from fastnn_client.processors import ImageClassificationProcessor
-from fastnn_client.processors._shared.image_decoding import open_image
+from fastnn_client.processors.vision.pictures import open_image
 
 PIXELS = np.array(
     [[(255, 0, 0), (0, 255, 0), (0, 0, 255)], [(0,) * 3, (128,) * 3, (255,) * 3]], "u1"

@@ -1,0 +1,44 @@
+"""The containers that a batch comes in."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastnn_client._binding.arrays import to_host
+from fastnn_client._protocol.limits import NESTING_DEPTH
+
+
+def unpack(batch: Any) -> Mapping[Any, Any] | tuple[Any, ...]:
+    """A batch as values by name, or by position."""
+    if isinstance(batch, (dict, Mapping)):
+        return batch
+    if isinstance(batch, (tuple, list)):
+        return tuple(batch)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        return {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
+    return (batch,)
+
+
+def snapshot(batch: Any) -> Any:
+    """A copy for sending later, as the caller may refill its buffers in the meantime."""
+    values = unpack(batch)
+    if isinstance(values, tuple):
+        return tuple(_copy(value) for value in values)
+    return {name: _copy(value) for name, value in values.items()}
+
+
+def _copy(value: Any, depth: int = 0) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value if value.is_quantized else to_host(value)
+    if isinstance(value, np.ndarray | bytearray):
+        return value.copy()
+    if isinstance(value, memoryview):
+        return value.tobytes()
+    if isinstance(value, list | tuple) and depth < NESTING_DEPTH:
+        if set(map(type, value)) <= {bool, int, float, str, bytes}:
+            return list(value)
+        return [_copy(item, depth + 1) for item in value]
+    return value

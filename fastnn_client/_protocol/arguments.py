@@ -1,0 +1,70 @@
+"""Checks on the arguments that end up in a message as text."""
+
+import re
+from collections.abc import Callable, Mapping
+from numbers import Integral
+from typing import Any
+
+from fastnn_client._errors import InputError
+
+Headers = Mapping[str, str] | Callable[[], Mapping[str, str]] | None
+HeaderList = tuple[tuple[str, str], ...]
+
+_HEADER_NAME = re.compile(r"[0-9a-z_.-]+")
+_HEADER_VALUE = re.compile(r"[ -~]*")
+_OUR_HEADERS = re.compile(
+    # triton_grpc_error changes how streams fail, and can crash the server.
+    r"content-(length|type|encoding)|transfer-encoding|accept-encoding|connection|te|expect"
+    r"|inference-header-content-length|triton_grpc_error|grpc-.*|.*-bin"
+)
+
+
+def check_model_name(name: Any) -> str:
+    unsafe = r"[/\\\x00-\x1f\x7f\ud800-\udfff]|^\.*$"
+    if not isinstance(name, str) or re.search(unsafe, name):
+        raise InputError(f"{name!r} cannot be a model's name: that is its folder's name in Triton")
+    return name
+
+
+def check_model_version(version: str | int | None) -> str:
+    text = "" if version is None else str(version)
+    # Triton numbers its versions; other servers of the protocol also name them.
+    if not re.fullmatch(
+        r"[0-9]{0,18}|[A-Za-z][\w.+-]{0,127}|[0-9]+(\.[\w+-]+){2,8}", text, re.ASCII
+    ):
+        raise InputError(
+            f"model_version must be a whole number, or a name such as v1.2.0, not {version!r}"
+        )
+    return text
+
+
+def check_count(name: str, count: Any, least: int) -> int:
+    if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {count!r}")
+    return int(count)
+
+
+def current_headers(headers: Headers) -> HeaderList:
+    """The headers for one attempt. No error here shows a value, as it may be a secret."""
+    if headers is None:
+        return ()
+    mapping = headers() if callable(headers) else headers
+    if not isinstance(mapping, Mapping):
+        raise InputError("headers must be a mapping, or a function that returns one")
+    for name, value in mapping.items():
+        if not isinstance(name, str) or not _HEADER_NAME.fullmatch(name.lower()):
+            raise InputError("a header's name may hold only letters, digits, '-', '_' and '.'")
+        if _OUR_HEADERS.fullmatch(name.lower()):
+            raise InputError(f"the header {name!r} is the client's own, and cannot be set")
+        if not isinstance(value, str) or not _HEADER_VALUE.fullmatch(value):
+            raise InputError(f"the header {name!r} must be a str of printable ASCII on one line")
+    return tuple((name.lower(), value) for name, value in mapping.items())
+
+
+def without_secrets(message: str, headers: HeaderList) -> str:
+    """`message` with no header value left in it: some proxies quote the request in an error."""
+    for _, value in headers:
+        for secret in (value, value.rpartition(" ")[2]):
+            if len(secret) >= 8:
+                message = message.replace(secret, "***")
+    return message

@@ -1,0 +1,65 @@
+"""Requests and replies, the same for both protocols."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from fastnn_client._protocol.call_options import Call, Parameters
+from fastnn_client._protocol.datatypes import Array
+from fastnn_client._protocol.spec import ModelSpec
+
+NOTHING: Mapping[str, Any] = MappingProxyType({})
+
+
+class Tensor(NamedTuple):
+    """An array, already of the numpy type that `datatype` travels as."""
+
+    name: str
+    datatype: str
+    array: Array
+
+
+class Placement(NamedTuple):
+    """Where a tensor lies in shared memory."""
+
+    region: str
+    offset: int
+    memory: memoryview
+
+
+class Request(NamedTuple):
+    """One message to a model. `call.outputs` holds the model's own names."""
+
+    spec: ModelSpec
+    inputs: tuple[Tensor, ...]
+    call: Call = Call()
+    placed_inputs: Mapping[str, Placement] = NOTHING
+    placed_outputs: Mapping[str, Placement] = NOTHING
+    trusts_idle_connections: bool = True  # a last chance must not meet one that a proxy dropped
+
+    def with_parameters(self, more: Parameters) -> "Request":
+        return self._replace(call=self.call._replace(parameters={**self.call.parameters, **more}))
+
+
+class Reply(NamedTuple):
+    """One response of a model. Its arrays are writable and share memory with nothing else."""
+
+    model: str
+    version: str
+    outputs: tuple[Tensor, ...]
+    parameters: Parameters = NOTHING
+    binary: bool = True
+
+
+class Query(NamedTuple):
+    """A call to the control plane, by the name and fields of its gRPC method."""
+
+    method: str
+    fields: Mapping[str, Any] = NOTHING
+
+
+class Answer(NamedTuple):
+    """What a query gave: as plain data, and as the type that tritonclient would return."""
+
+    plain: dict[str, Any]
+    native: Any

@@ -1,0 +1,167 @@
+"""Which model answers: its version, its signature, and what its export recorded.
+
+All versions share one config, so each has a parameter of its own there, which holds JSON.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+from fastnn_client._errors import InputError
+from fastnn_client._protocol.spec import ModelSpec, TensorSpec
+
+TASK_PARAMETER = "fastnn_task"
+CHECKPOINT_PARAMETER = "fastnn_checkpoint"
+FORMAT_PARAMETER = "fastnn_format"
+VERSION_PARAMETER_PREFIX = "fastnn_version_"  # and the number: see VersionRecord
+
+FORMAT_VERSION = 2
+RECORD_FILE = "fastnn.json"  # in the version's folder
+CHECKPOINT_FOLDER = "checkpoint"  # beside it: the checkpoint without its weights
+
+_SETTINGS_FILE = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*\.json")
+
+
+@dataclass(frozen=True)
+class VersionRecord:
+    """Everything is optional: most models record nothing.
+
+    Attributes:
+        format: The format in which the version was exported.
+        task: What it is for.
+        checkpoint: The Hub id or the folder that it was exported from.
+        revision: The commit of a Hub id.
+        architecture: Its transformers class.
+        weights: A digest that changes with its weights.
+        tokenizer: Its tokenizer's fingerprint.
+        settings: The checkpoint's small JSON files by name: labels, image settings, pooling.
+        folder: Where the version's folder lay when the config was written.
+    """
+
+    format: int | None = None
+    task: str | None = None
+    checkpoint: str | None = None
+    revision: str | None = None
+    architecture: str | None = None
+    weights: str | None = None
+    tokenizer: str | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    folder: str | None = None
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        """The checkpoint's `config.json`, or nothing."""
+        config: Mapping[str, Any] = self.settings.get("config.json", {})
+        return config
+
+    def find_files(self) -> Path | None:
+        """Its checkpoint's files, unless their folder is gone or holds another export by now."""
+        if not self.folder:
+            return None
+        try:
+            found = self.from_json(Path(self.folder, RECORD_FILE).read_bytes(), RECORD_FILE)
+            files = Path(self.folder, CHECKPOINT_FOLDER)
+            is_whole = all((files / name).is_file() for name in self.settings)
+        except (OSError, ValueError, InputError):
+            return None
+        return files if is_whole and found == replace(self, folder=None) else None
+
+    def to_json(self) -> str:
+        values = {name: value for name, value in vars(self).items() if value}
+        return json.dumps(values, separators=(",", ":"))
+
+    @classmethod
+    def from_json(cls, text: str | bytes, where: str) -> "VersionRecord":
+        try:
+            given = json.loads(text)
+            known = {one.name for one in fields(cls)}
+            values = {name: value for name, value in given.items() if name in known}
+            kinds = {"format": int, "settings": dict}
+            for name, value in values.items():
+                if not isinstance(value, kinds.get(name, str)):
+                    raise ValueError(f"its {name} is a {type(value).__name__}")
+            record = cls(**values)
+            # The names come from a server, and files are written under them.
+            if not all(map(_SETTINGS_FILE.fullmatch, record.settings)):
+                raise ValueError("its settings are not named as a checkpoint's JSON files")
+            if not isinstance(record.config, dict):
+                raise ValueError("its config.json is no object")
+        except (ValueError, AttributeError, RecursionError) as error:
+            raise InputError(f"{where} is damaged ({error}): export the model again") from None
+        return record
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """One version of a served model. It is all that a processor knows of the server.
+
+    Attributes:
+        spec: Its description, in the model's own names.
+        model_version: The version that answers. Empty where the server has no versions.
+        input_names: Your names for inputs, mapped to the model's.
+        output_names: Your names for outputs, mapped to the model's.
+    """
+
+    spec: ModelSpec
+    model_version: str = ""
+    input_names: Mapping[str, str] = field(default_factory=dict)
+    output_names: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, client: Any) -> "ServedModel":
+        """The model that would answer this client now. A `ServedModel` is its own."""
+        model: ServedModel = client if isinstance(client, cls) else client._pin_model()
+        return model
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @cached_property
+    def record(self) -> VersionRecord:
+        """What its export recorded: its weights, tokenizer and labels."""
+        return read_record(self.spec.parameters, self.model_version)
+
+    @cached_property
+    def inputs(self) -> Mapping[str, TensorSpec]:
+        """Its inputs, by your names for them."""
+        return _by_our_names(self.spec.inputs, self.input_names)
+
+    @cached_property
+    def outputs(self) -> Mapping[str, TensorSpec]:
+        """Its outputs, by your names for them."""
+        return _by_our_names(self.spec.outputs, self.output_names)
+
+
+def _by_our_names(
+    tensors: tuple[TensorSpec, ...], names: Mapping[str, str]
+) -> dict[str, TensorSpec]:
+    ours = {theirs: name for name, theirs in names.items()}
+    return {ours.get(tensor.name, tensor.name): tensor for tensor in tensors}
+
+
+class Versioned(Protocol):
+    @property
+    def spec(self) -> ModelSpec: ...
+
+
+def served_record(client: Versioned) -> VersionRecord:
+    """The record of the client's `model_version`, else of the version that the server picks."""
+    version = getattr(client, "model_version", "") or "".join(client.spec.versions[-1:])
+    return read_record(client.spec.parameters, version)
+
+
+def read_record(parameters: Mapping[str, str], version: str | int) -> VersionRecord:
+    """A version's own record, or else what the config says of the model as a whole."""
+    if text := parameters.get(key := f"{VERSION_PARAMETER_PREFIX}{version}"):
+        return VersionRecord.from_json(text, f"the parameter {key} of the model's config")
+    number = parameters.get(FORMAT_PARAMETER, "")
+    return VersionRecord(
+        format=int(number) if number.isdecimal() else None,
+        task=parameters.get(TASK_PARAMETER),
+        checkpoint=parameters.get(CHECKPOINT_PARAMETER),
+    )

@@ -1,1 +1,0 @@
-"""The errors, specs and messages that every layer shares."""

@@ -1,0 +1,91 @@
+"""Speech from text."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from typing_extensions import Self, Unpack
+
+from fastnn_client._errors import InputError
+from fastnn_client._generation.options import SpeakOptions
+from fastnn_client._generation.speech import AudioChunk, wav_bytes
+from fastnn_client.processors.audio.reference_voice import reference_inputs
+from fastnn_client.processors.base import Attachment, Described, Processor
+from fastnn_client.processors.cells import clean_text, exact_text
+from fastnn_client.processors.examples import require_text
+from fastnn_client.processors.file_columns import TEXT_NAMES, CellReader, FileColumns
+from fastnn_client.processors.rows import Row
+
+
+class TextToSpeechProcessor(Processor[AudioChunk]):
+    """Sends a `text` through `speak`. The result is all its audio, as one `AudioChunk`.
+
+    An example is a text, or a mapping with that key. A line of `fastnn predict` has the `text`
+    and the path of its `audio`, so the file is a manifest that a recogniser can be scored on.
+
+    Args:
+        reference_audio: A recording of the voice to imitate, for a model that takes one: a path,
+            a file's bytes, or samples with their rate. It is resampled as the model needs.
+        reference_text: The words of that recording.
+        **options: The keywords of `speak`.
+    """
+
+    task = "text-to-speech"
+    bare_key = "text"
+    single_row = True
+    sent_as = "speak"
+    file_columns = FileColumns(inputs={"text": f"{TEXT_NAMES} transcript transcription prompt"})
+
+    def __init__(
+        self,
+        *,
+        reference_audio: Any = None,
+        reference_text: str | None = None,
+        **options: Unpack[SpeakOptions],
+    ) -> None:
+        for name in options.keys() - SpeakOptions.__annotations__.keys():
+            known = ", ".join(SpeakOptions.__annotations__)
+            raise InputError(f"speak has no option {name!r}; it has {known}")
+        self.options: dict[str, Any] = dict(options)
+        self.reference_audio, self.reference_text = reference_audio, reference_text
+        self._voice: dict[str, Any] = {}
+
+    @classmethod
+    def from_client(
+        cls, client: Described, *, checkpoint: str | os.PathLike[str] | None = None, **options: Any
+    ) -> Self:
+        """Build the processor for a served model. It needs no checkpoint, and reads none."""
+        return cls(**options).for_model(client)
+
+    @classmethod
+    def read_row(cls, cells: Mapping[str, Any], reader: CellReader) -> dict[str, Any]:
+        return {"text": clean_text(cells["text"], "text")}
+
+    def for_model(self, client: Described) -> Self:
+        fitted = super().for_model(client)
+        fitted._voice = reference_inputs(client.spec, self.reference_audio, self.reference_text)
+        return fitted
+
+    def encode(self, example: Mapping[str, Any]) -> Row:
+        text = exact_text(require_text(example, "text"), "text")
+        inputs = {**self._voice, **(self.options.get("inputs") or {})}
+        return Row({**self.options, "inputs": inputs, "text": text})
+
+    def decode(self, outputs: Sequence[Mapping[str, Any]], rows: Sequence[Row]) -> AudioChunk:
+        chunks: list[AudioChunk] = outputs[0]["chunks"]
+        if not chunks:
+            raise InputError(f"the model gave no audio for {rows[0]['text']!r:.80}")
+        if len(rates := {chunk.sample_rate for chunk in chunks}) > 1:
+            raise InputError(f"the model spoke at several sample rates: {sorted(rates)}")
+        return AudioChunk(torch.cat([chunk.samples for chunk in chunks]), rates.pop())
+
+    def same_prediction(self, first: AudioChunk, second: AudioChunk) -> bool:
+        return first.sample_rate == second.sample_rate and first.samples.equal(second.samples)
+
+    def prediction_fields(self, example: Any, result: AudioChunk) -> dict[str, Any]:
+        return {
+            "audio": Attachment(".wav", wav_bytes(result)),
+            "text": example["text"],
+            "duration": round(len(result.samples) / result.sample_rate, 3),
+        }

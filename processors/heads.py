@@ -1,0 +1,72 @@
+"""How a task tells the exporter what to do with a checkpoint."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fastnn_client.processors.dummy_inputs import DummyInputs, dummy_tokens
+from fastnn_client.processors.losses import transformers_loss
+
+
+@dataclass(frozen=True)
+class CheckpointFacts:
+    """What is known of a checkpoint without its weights.
+
+    Attributes:
+        architecture: The model's class, such as `BertForQuestionAnswering`.
+        config: Its `config.json`.
+        has_file: Whether it holds a file of a given name.
+    """
+
+    architecture: str
+    config: Mapping[str, Any]
+    has_file: Callable[[str], bool]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportRecipe:
+    """How a checkpoint is served for a task. A task subclasses it where the fields are not enough.
+
+    Attributes:
+        auto_class: The transformers class that loads it. Empty where the task exports nothing.
+        heads: Parts of class names by which a checkpoint is known to be for this task.
+        unused_heads: Endings of other class names that can serve, if the user asks, without
+            their head.
+        outputs: The outputs to keep, of those that the exported module gives.
+        max_batch_size: The most rows in one forward pass, unless the user says.
+        unused_weights: The prefixes of weights that the checkpoint may lack.
+        dummy_inputs: Makes the batch to trace with, from the model and its checkpoint.
+    """
+
+    auto_class: str = ""
+    heads: tuple[str, ...] = ()
+    unused_heads: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ("logits",)
+    max_batch_size: int = 32
+    unused_weights: tuple[str, ...] = ()
+    dummy_inputs: Callable[[Any, str | None], DummyInputs] = dummy_tokens
+
+    def suits(self, facts: CheckpointFacts) -> bool:
+        """Whether the checkpoint is for this task. It may be for others too."""
+        return any(head in facts.architecture for head in self.heads)
+
+    def bundled_model(self, facts: CheckpointFacts) -> str | None:
+        """The bundled model that serves the checkpoint in place of an export, if any."""
+        return None
+
+    def loader(self, facts: CheckpointFacts) -> tuple[str, dict[str, Any]]:
+        """The transformers class that loads the checkpoint, and options for `from_pretrained`."""
+        return self.auto_class, {}
+
+    def wrap(self, model: Any, checkpoint: str | None) -> torch.nn.Module:
+        """The module to export. It takes the dummy inputs, and gives a mapping with `outputs`."""
+        module: torch.nn.Module = model
+        return module
+
+    def loss(
+        self, outputs: Mapping[str, Any], inputs: Mapping[str, Any], config: Any
+    ) -> torch.Tensor | None:
+        """The local model's loss, from the export's outputs and a batch that holds labels."""
+        return transformers_loss(outputs, inputs, config)

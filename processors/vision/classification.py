@@ -1,0 +1,101 @@
+"""Image classification."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from fastnn_client._protocol.limits import IMAGE_SUFFIXES
+from fastnn_client.processors.base import Described
+from fastnn_client.processors.classification import Classification, Classifier
+from fastnn_client.processors.dummy_inputs import dummy_pixels
+from fastnn_client.processors.examples import echo_inputs, require
+from fastnn_client.processors.file_columns import (
+    CLASS_NAMES,
+    IMAGE_NAMES,
+    CellReader,
+    FileColumns,
+)
+from fastnn_client.processors.heads import ExportRecipe
+from fastnn_client.processors.labels import ClassId
+from fastnn_client.processors.vision.base import ImageProcessor
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class ImageClassificationProcessor(ImageProcessor[Classification], Classifier):
+    """Labels an `image`: a path, a file's bytes, a PIL image or a uint8 array.
+
+    An example is an image, a mapping with that key, or an `(image, label)` pair. A folder stands
+    for the images in it, each labelled by the subfolder that holds it.
+
+    Args:
+        image_processor: A transformers image processor. With `None`, the model gets the image at
+            its own size, as `pixel_values` from 0 to 1. A model that decodes files needs none.
+        labels: The names of the model's labels, by id. Of a name such as ImageNet's
+            `tabby, tabby cat`, an example may give either part.
+    """
+
+    task = "image-classification"
+    file_columns = FileColumns(
+        inputs={"image": IMAGE_NAMES},
+        label=CLASS_NAMES,
+        suffixes=IMAGE_SUFFIXES,
+        layouts=("class-folders",),
+    )
+    export_recipe = ExportRecipe(
+        auto_class="AutoModelForImageClassification",
+        heads=("ForImageClassification",),
+        dummy_inputs=dummy_pixels,
+    )
+    batch_rows = 8
+
+    def __init__(
+        self, image_processor: Any = None, *, labels: Sequence[str] | Mapping[int, str]
+    ) -> None:
+        super().__init__(image_processor, labels=labels)
+        self._synonyms = _synonyms(self.labels.names)
+
+    @classmethod
+    def read_row(cls, cells: Mapping[str, Any], reader: CellReader) -> dict[str, Any]:
+        example: dict[str, Any] = {"image": reader.file(cells["image"], "image")}
+        if "label" in cells:
+            example["label"] = reader.labels(cells["label"])
+        return example
+
+    def for_model(self, client: Described) -> Self:
+        fitted = super().for_model(client)
+        fitted._synonyms = _synonyms(fitted.labels.names)
+        if self.image_processor is None and not (fitted._file_input or self.max_batch_rows):
+            fitted.batch_rows = 1  # nothing brings the images to one size
+        return fitted
+
+    def prediction_fields(self, example: Any, result: Classification) -> dict[str, Any]:
+        return echo_inputs(example, "image") | super().prediction_fields(example, result)
+
+    def target(self, example: Mapping[str, Any]) -> Any:
+        label = require(example, "label")
+        if isinstance(label, ClassId) and self.labels.goes_by_name(label, self._knows):
+            label = label if label.name in self.labels else label.name
+        if isinstance(label, str) and label not in self.labels:
+            meanings = self._synonyms.get(_plain(label), set())
+            if len(meanings) == 1:
+                return min(meanings)
+        return self.labels.find(label)
+
+    def _knows(self, name: str) -> bool:
+        return name in self.labels or _plain(name) in self._synonyms
+
+
+def _synonyms(names: Sequence[str]) -> dict[str, set[int]]:
+    ids: dict[str, set[int]] = {}
+    for label_id, name in enumerate(names):
+        for synonym in name.split(","):
+            ids.setdefault(_plain(synonym), set()).add(label_id)
+    return ids
+
+
+def _plain(name: str) -> str:
+    """A folder's name has `_` where the label has a space."""
+    return name.replace("_", " ").strip().casefold()
