@@ -85,26 +85,26 @@ class Comparison:
 
 @dataclass(frozen=True, kw_only=True)
 class Change:
-    """An example that one of two models got right and the other wrong, as text.
+    """An example that two models answered differently, as text.
 
     Attributes:
         source: Where to find the example.
         input: What the models were given.
-        expected: The label.
+        expected: The label. Empty if the data has none.
         predicted: What this model said.
         other: What the other model said.
     """
 
     source: str
     input: str
-    expected: str
+    expected: str = ""
     predicted: str
     other: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Against:
-    """How this model's scores compare with another's, on the same examples.
+    """How this model compares with another, on the same examples.
 
     Attributes:
         name: The other model, or its file of predictions.
@@ -117,11 +117,14 @@ class Against:
         broken: How many only the other got right.
         fixed_examples: Some of the former.
         broken_examples: Some of the latter.
+        agreement: The share of examples with the same prediction, from 0 to 100.
+        max_difference: The largest difference in a score or a vector.
+        differing_examples: Some of the examples whose predictions differ. They need no labels.
     """
 
     name: str = ""
-    metrics: dict[str, Any]
-    differences: dict[str, float]
+    metrics: dict[str, Any] = field(default_factory=dict)
+    differences: dict[str, float] = field(default_factory=dict)
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
     better: tuple[str, ...] = ()
     worse: tuple[str, ...] = ()
@@ -129,6 +132,9 @@ class Against:
     broken: int | None = None
     fixed_examples: tuple[Change, ...] = ()
     broken_examples: tuple[Change, ...] = ()
+    agreement: float | None = None
+    max_difference: float | None = None
+    differing_examples: tuple[Change, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,6 +148,7 @@ class Run:
         checkpoint: The checkpoint that the model was exported from.
         server: The server's address.
         server_version: Its name and version.
+        device: Where the model ran, such as `cpu` or `cuda:0`, if that is known.
         started: When the run began, in ISO 8601.
         client_version: The version of fastnn-client.
     """
@@ -152,6 +159,7 @@ class Run:
     checkpoint: str = ""
     server: str = ""
     server_version: str = ""
+    device: str = ""
     started: str = ""
     client_version: str = ""
 
@@ -198,10 +206,11 @@ class Report:
         intervals: The 95% interval of each score that has one.
         against: The comparison with another served model or an earlier run, if one was asked for.
         per_class: Each class's `label`, `support` and `scores`.
-        figures: The task's figures that are no scores, such as token counts.
+        figures: Other figures, such as token counts.
         timing: Where the time went.
         run: What was run.
         resumed: How many of the examples an earlier, interrupted run had done.
+        notes: Sentences on how the run was done or scored.
     """
 
     metrics: dict[str, Any]
@@ -223,6 +232,7 @@ class Report:
     timing: Timing | None = None
     run: Run | None = None
     resumed: int = 0
+    notes: tuple[str, ...] = ()
 
     @property
     def throughput(self) -> float:

@@ -1,5 +1,6 @@
 """What an evaluation's report says, as tables of text that each of its forms lays out."""
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
 _LISTED_VALUES = 10
 _LISTED_CLASSES = 50
 _LONGEST_OPTION = 120
+_TERMINAL_EXAMPLES, _TERMINAL_CELL = 5, 32
+_ROUNDING_ERROR = 1e-12
 _PROTOCOLS = {"grpc": "gRPC", "http": "HTTP"}
 
 Facts = list[tuple[str, str]]
@@ -19,7 +22,7 @@ Facts = list[tuple[str, str]]
 
 def show_score(value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:.2f}" if abs(value) > 1 or value == 0 else f"{value:#.4g}"
+        return f"{value:#.4g}" if _ROUNDING_ERROR < abs(value) <= 1 else _fixed(value, value)
     if isinstance(value, list | tuple):
         more = ["..."] if len(value) > _LISTED_VALUES else []
         return f"[{', '.join([*map(show_score, value[:_LISTED_VALUES]), *more])}]"
@@ -35,34 +38,55 @@ def show_duration(milliseconds: float) -> str:
 
 
 def show_interval(ends: tuple[float, float] | None, sign: str = "") -> str:
-    if not ends:
-        return ""
-    decimals = _decimals(max(map(abs, ends)))
-    return " to ".join(f"{end:{sign}.{decimals}f}" for end in ends)
+    return " to ".join(_fixed(end, max(ends, key=abs), sign) for end in ends) if ends else ""
 
 
-def _decimals(size: float) -> int:
-    return 4 if 0 < size < 0.1 else 2
+def _fixed(value: float, size: float, sign: str = "") -> str:
+    """With as many decimals as a number of this size needs, and never as -0.00."""
+    is_small = _ROUNDING_ERROR < abs(size) < 0.1
+    decimals = max(4, 1 - math.floor(math.log10(abs(size)))) if is_small else 2
+    return f"{round(value, decimals) + 0.0:{sign}.{decimals}f}"
+
+
+def _show_agreement(share: float) -> str:
+    """One example in a million that differs must not show as 100%."""
+    return f"{share if share == 100 else min(share, 99.99):.2f}%"
+
+
+def _cut(text: str, longest: int) -> str:
+    return text if len(text) <= longest else f"{text[:longest]}..."
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def model_facts(version: str, task: str | None, protocol: str) -> list[str]:
-    over = protocol and f"over {_PROTOCOLS.get(protocol, protocol)}"
-    return [fact for fact in (version and f"version {version}", task, over) if fact]
+def model_facts(report: "Report | LoadReport") -> list[str]:
+    facts = (
+        report.model_version and f"version {report.model_version}",
+        report.task,
+        report.protocol and f"over {_PROTOCOLS.get(report.protocol, report.protocol)}",
+        report.run and report.run.device and f"on {report.run.device}",
+    )
+    return [fact for fact in facts if fact]
 
 
 def heading(report: "Report | LoadReport") -> str:
-    facts = model_facts(report.model_version, report.task, report.protocol)
-    return ", ".join(filter(None, [report.model_name, *facts]))
+    return ", ".join(filter(None, [report.model_name, *model_facts(report)]))
 
 
 def summary(report: "Report") -> list[Table]:
     """What fits a terminal."""
     facts = run_facts(report), timing_facts(report), comparison_facts(report)
-    return [scores(report), *differences(report), *(Table("", (), rows) for rows in facts)]
+    differing = _differing(report)
+    first = [[_cut(c, _TERMINAL_CELL) for c in row] for row in differing.rows[:_TERMINAL_EXAMPLES]]
+    return [
+        scores(report),
+        differences(report),
+        differing._replace(rows=first, note=_some_of(len(first), _differing_count(report))),
+        *(Table("", (), rows) for rows in facts),
+        notes(report),
+    ]
 
 
 def everything(report: "Report") -> list[Table]:
@@ -70,7 +94,8 @@ def everything(report: "Report") -> list[Table]:
     facts = run_facts(report) + timing_facts(report) + comparison_facts(report)
     return [
         scores(report),
-        *differences(report),
+        differences(report),
+        notes(report),
         Table("The run", (), facts),
         per_class(report),
         *changes(report),
@@ -88,25 +113,33 @@ def scores(report: "Report") -> Table:
     return Table("", (), [row[:2] for row in rows])
 
 
-def differences(report: "Report") -> list[Table]:
+def notes(report: "Report") -> Table:
+    return Table("Notes", (), (), "\n".join(report.notes))
+
+
+def differences(report: "Report") -> Table:
     if not (against := report.against):
-        return []
+        return Table("", (), ())
     rows = [
         (
             name,
             show_score(report.metrics.get(name, "")),
             show_score(against.metrics.get(name, "")),
-            f"{difference:+.{_decimals(abs(difference))}f}",
+            _fixed(difference, difference, "+"),
             show_interval(against.intervals.get(name), "+"),
             _verdict(against, name),
         )
         for name, difference in against.differences.items()
     ]
     header = ("", "this", "other", "difference", "95% interval", "")
-    note = ""
+    lines = []
     if against.fixed is not None and against.broken is not None:
-        note = f"{counted(against.fixed, 'example')} fixed, {against.broken:,} broken."
-    return [Table(f"Against {against.name or 'another model'}", header, rows, note)]
+        lines.append(f"{counted(against.fixed, 'example')} fixed, {against.broken:,} broken.")
+    if against.agreement is not None:
+        lines.append(f"Agreement: {_show_agreement(against.agreement)} of the predictions.")
+    if against.max_difference is not None:
+        lines.append(f"Largest difference in a score or vector: {against.max_difference:.2g}.")
+    return Table(f"Against {against.name or 'another model'}", header, rows, "\n".join(lines))
 
 
 def _verdict(against: "Against", name: str) -> str:
@@ -124,13 +157,31 @@ def changes(report: "Report") -> list[Table]:
     return [
         _changes("Broken examples", against.broken_examples, against.broken),
         _changes("Fixed examples", against.fixed_examples, against.fixed),
+        _differing(report),
     ]
 
 
 def _changes(title: str, listed: Sequence["Change"], total: int | None) -> Table:
     rows = [(one.source, one.input, one.expected, one.predicted, one.other) for one in listed]
-    note = f"{len(rows)} of {total:,}." if total and total > len(rows) else ""
-    return Table(title, ("source", "input", "expected", "this", "other"), rows, note)
+    header = ("source", "input", "expected", "this", "other")
+    return Table(title, header, rows, _some_of(len(rows), total or 0))
+
+
+def _differing(report: "Report") -> Table:
+    listed = report.against.differing_examples if report.against else ()
+    rows = [(one.source, one.input, one.predicted, one.other) for one in listed]
+    note = _some_of(len(rows), _differing_count(report))
+    return Table("Examples that differ", ("source", "input", "this", "other"), rows, note)
+
+
+def _differing_count(report: "Report") -> int:
+    if not report.against or report.against.agreement is None:
+        return 0
+    return round(report.examples * (1 - report.against.agreement / 100))
+
+
+def _some_of(listed: int, total: int) -> str:
+    return f"{listed} of {total:,}." if 0 < listed < total else ""
 
 
 def per_class(report: "Report") -> Table:
@@ -198,11 +249,9 @@ def pacing_facts(report: "Report") -> Facts:
 def comparison_facts(report: "Report") -> Facts:
     if not (comparison := report.comparison):
         return []
-    share = comparison.equal_predictions
-    # One example in a million that differs must not show as 100%.
-    share = share if share == 100 else min(share, 99.99)
+    share = _show_agreement(comparison.equal_predictions)
     return [
-        ("equal to the local model", f"{share:.2f}% of {comparison.examples:,} predictions"),
+        ("equal to the local model", f"{share} of {comparison.examples:,} predictions"),
         ("largest difference", f"{comparison.max_difference:.2g}"),
     ]
 
@@ -214,7 +263,7 @@ def record_facts(run: "Run | None") -> Facts:
     facts = {
         "data": run.data,
         "fingerprint": run.fingerprint,
-        "options": ", ".join(f"{name}={_show_option(value)}" for name, value in given),
+        "options": ", ".join(f"{name}={_cut(str(one), _LONGEST_OPTION)}" for name, one in given),
         "checkpoint": run.checkpoint,
         "server": run.server,
         "server version": run.server_version,
@@ -222,8 +271,3 @@ def record_facts(run: "Run | None") -> Facts:
         "fastnn-client": run.client_version,
     }
     return [(name, value) for name, value in facts.items() if value]
-
-
-def _show_option(value: Any) -> str:
-    text = str(value)
-    return text if len(text) <= _LONGEST_OPTION else f"{text[:_LONGEST_OPTION]}..."

@@ -82,6 +82,11 @@ class MetricSet:
         found = (metric.per_class() for metric in self._built_in().values())
         return tuple(next(filter(None, found), ()))
 
+    def notes(self) -> tuple[str, ...]:
+        """What the built-in metrics say about how they scored."""
+        said = (note for metric in self._built_in().values() for note in metric.notes())
+        return tuple(dict.fromkeys(said))
+
     def against(self, other: "MetricSet") -> Against:
         """How these scores differ from `other`'s, which saw the same examples in the same order."""
         ours, theirs, others = self.compute(), other.compute(), other._estimated()

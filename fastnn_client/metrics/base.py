@@ -74,6 +74,10 @@ class BuiltInMetric(ABC):
         """The scores of each class, where there are classes."""
         return []
 
+    def notes(self) -> list[str]:
+        """Sentences for the report, on choices that the examples led to."""
+        return []
+
 
 class SummedMetric(BuiltInMetric):
     """A metric whose scores follow from sums over the examples.

@@ -147,7 +147,8 @@ def with_everything(report, text="WORD"):
         per_class=(ClassScores(label=text, support=1200, scores={"f1": 71.25}),),
         figures={"output_tokens": 12345.0},
         timing=Timing(client=20.0, queue=5.0, model=75.0, batch_rows=32, concurrency=4),
-        run=Run(data=text, fingerprint="9f3a", options={"stride": None, "prompt": text}),
+        run=Run(data=text, fingerprint="9f3a", device="cuda:0", options={"a": None, "b": text}),
+        notes=("Rows were sent alone.", f"It says {text}"),
     )
 
 
@@ -173,6 +174,26 @@ def test_the_table_says_whether_a_difference_is_noise(report):
     }
 
 
+def test_a_terminal_gets_no_control_codes_but_every_scripts_spelling(report):
+    written = "a\x1b[2Jb\x9bc\u202ed\re\u3000می\u200cشود"
+    assert "a?[2Jb?c?d e می\u200cشود" in str(replace(report, model_name=written))
+
+
+def test_rounding_errors_show_as_zero_and_small_scores_keep_their_digits():
+    report = Report(
+        metrics={"spearman": -1.287e-15, "mae": 3.2e-6},
+        intervals={"mae": (2.9e-6, 3.6e-6)},
+        against=Against(metrics={"spearman": 0.0}, differences={"spearman": -1.287e-15}),
+        examples=9,
+        seconds=1,
+    )
+    assert {" ".join(line.split()) for line in str(report).splitlines()} >= {
+        "spearman 0.00",
+        "spearman 0.00 0.00 +0.00",
+        "mae 3.200e-06 0.0000029 to 0.0000036",
+    }
+
+
 def rendered_markdown(report):
     return MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(report.to_markdown())
 
@@ -184,6 +205,26 @@ FORMS = pytest.mark.parametrize("form", [Report.to_html, Report._repr_html_, ren
 def test_each_form_shows_the_comparison_the_classes_and_the_record(report, form):
     texts = set(Page(form(with_everything(report))).texts)
     assert texts >= {"-2.80 to +4.80", "worse", "a.csv:7", "1 of 6.", "71.25", "75%", "9f3a"}
+
+
+@pytest.mark.parametrize("form", [str, Report.to_html, Report._repr_html_, rendered_markdown])
+def test_a_report_of_unlabelled_data_shows_how_the_models_differ(form, tmp_path):
+    change = Change(source="a.csv:7", input="so so", predicted="good", other="bad")
+    against = Against(name="old", agreement=98.5, max_difference=0.31, differing_examples=(change,))
+    report = Report(
+        metrics={},
+        examples=200,
+        seconds=1.0,
+        against=against,
+        run=Run(device="cuda:0"),
+        notes=("Rows were sent alone.",),
+    )
+    text = " ".join(Page(form(report).rpartition("</style>")[2]).texts)
+    for part in "Against old", "98.50%", "0.31", "so so", "1 of 3.", "on cuda:0", "sent alone.":
+        assert part in text
+    assert "expected" not in text.lower() and "interval" not in text
+    report.save(tmp_path / "r.json")
+    assert Report.load(tmp_path / "r.json") == report
 
 
 @FORMS
