@@ -24,7 +24,7 @@ class Rows(Processor):
 
     def encode(self, example):
         Rows.encoded += 1
-        return {next(iter(self._shapes)): example["row"]}
+        return {"input": example["row"]}
 
     def decode(self, outputs, rows):
         return int(next(iter(outputs[0].values())).argmax())

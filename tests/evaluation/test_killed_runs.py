@@ -17,10 +17,11 @@ from text import tiny_checkpoints as tiny
 from vision.test_served_vision import FindsTheBrightPatch
 
 from fastnn_client import FastNNClient, LocalTriton, export_model, processors
-from fastnn_client.processors._table import TASKS, processor_class
 
 pytestmark = pytest.mark.full
 
+PUBLIC = [getattr(processors, name) for name in processors.__all__]
+TASKS = {getattr(kind, "task", None): kind for kind in PUBLIC}
 COUNT = 80
 COLOURS = ["red", "green", "blue"]
 
@@ -70,7 +71,7 @@ def server(tmp_path_factory):
     transformers.ResNetForImageClassification(config).save_pretrained(
         folder / "image-classification"
     )
-    resizer = transformers.ConvNextImageProcessorPil(size={"shortest_edge": 32})
+    resizer = tiny.pil_image_processor("ConvNext", size={"shortest_edge": 32})
     resizer.save_pretrained(folder / "image-classification")
     save_causal(folder / "language-modeling")
     save_ctc(folder / "speech-recognition")
@@ -89,18 +90,20 @@ def server(tmp_path_factory):
         yield started
 
 
-@pytest.mark.parametrize("task", [task for task in TASKS if task != "text-to-speech"])
+@pytest.mark.parametrize("task", sorted(TASKS.keys() - {None, "text-to-speech"}))
 def test_five_kills_change_nothing(server, tmp_path, task):
     client = FastNNClient(server.grpc_url, "vllm" if task == "text-generation" else task)
     if task == "object-detection":
         processor = processors.ObjectDetectionProcessor(None, labels=COLOURS)
     else:
-        processor = processor_class(task).from_client(client)
+        processor = TASKS[task].from_client(client)
     examples, path = list(map(EXAMPLES[task], range(COUNT))), tmp_path / "killed.jsonl"
     whole = doomed_run.run(client, examples, processor, tmp_path / "whole.jsonl")
 
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["fastnn_client._runs.scoring", "transformers.modeling_utils"])
+    context.set_forkserver_preload(
+        ["fastnn_client.processors", "grpc", "transformers.modeling_utils"]
+    )
     content = (tmp_path / "whole.jsonl").read_bytes()
     for size in sorted(random.Random(task).sample(range(1, len(content)), 5)):
         child = context.Process(

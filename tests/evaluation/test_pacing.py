@@ -82,13 +82,18 @@ ROWS = [[2 + n] * (3 + n % 9) for n in range(1500)]
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
 def test_rows_that_ran_out_of_memory_are_sent_again_in_smaller_requests(served, protocol, caplog):
+    def failed():
+        return int(predict(client, [[2]], TokenizedProcessor(), progress=False)[0].seen[3])
+
     rows = [row * 3 for row in ROWS]
     with served.client("cramped", protocol) as client:
-        results = predict(client, rows, TokenizedProcessor(), progress=False)
-        failures = client.server.statistics()[0]["inference_stats"]["fail"]["count"]
+        before = failed()
+        # How many requests are in flight when the first fails would else depend on the clock.
+        results = predict(client, rows, TokenizedProcessor(), concurrency=2, progress=False)
+        failures = failed() - before
     assert [int(result.seen[0]) for result in results] == [row[0] for row in rows]
     assert "goes on with smaller ones" in caplog.text
-    assert int(failures) < 60
+    assert 0 < failures < 15
 
 
 def test_a_given_size_is_neither_raised_nor_lowered(served):

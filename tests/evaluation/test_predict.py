@@ -5,7 +5,6 @@ import torch
 from text import tiny_checkpoints as tiny
 
 from fastnn_client import InputError, ServerError, iter_predictions, predict
-from fastnn_client._runs.comparison import compare
 from fastnn_client.processors import (
     QuestionAnsweringProcessor,
     TextClassificationProcessor,
@@ -21,7 +20,7 @@ def test_results_come_in_the_examples_order(served, protocol):
     with served.client("sentiment", protocol) as client:
         processor = TextClassificationProcessor.from_client(client)
         results = predict(client, iter(TEXTS), processor)
-    batch = processor.tokenizer(TEXTS, padding=True, truncation=True, return_tensors="pt")
+    batch = tiny.wordpiece_tokenizer()(TEXTS, padding=True, truncation=True, return_tensors="pt")
     expected = served.modules["sentiment"](**batch).logits.softmax(-1)
     scores = torch.tensor([result.scores for result in results])
     torch.testing.assert_close(scores, expected, atol=1e-4, rtol=0)
@@ -57,7 +56,7 @@ def test_fixed_sizes_are_filled_and_labels_stay_here(served):
 
 def test_a_subclass_may_decode_whole_batches(served):
     class Counts(TokenizedProcessor):
-        def process_output_batch(self, outputs, batch):
+        def decode_batch(self, outputs, rows):
             return outputs["tokens"].flatten().tolist()
 
     with served.client("picky") as client:
@@ -106,27 +105,3 @@ def test_progress_goes_to_stderr_alone(served, capsys):
     out, err = capsys.readouterr()
     assert out == ""
     assert "5/5" in err
-
-
-def test_compare_finds_the_same_model_equal(served):
-    module = served.modules["answers"].train()
-    with served.client("answers") as client:
-        processor = QuestionAnsweringProcessor.from_client(client)
-        comparison = compare(client, module, QUESTIONS, processor)
-    assert module.training
-    module.eval()
-    assert (comparison.examples, comparison.equal_predictions) == (25, 100)
-    assert comparison.max_difference < 1e-3
-
-
-def test_compare_measures_how_another_model_differs(served, tmp_path):
-    other = tiny.save_checkpoint(tmp_path, "BertForSequenceClassification", tiny.SENTIMENTS)
-    other.classifier.bias.data[0] += 2
-    with served.client("sentiment") as client:
-        processor = TextClassificationProcessor.from_client(client)
-        comparison = compare(client, other, TEXTS, processor)
-    batch = processor.tokenizer(TEXTS, padding=True, truncation=True, return_tensors="pt")
-    ours, theirs = (m(**batch).logits.argmax(-1) for m in (served.modules["sentiment"], other))
-    assert 0 < comparison.equal_predictions < 100
-    assert comparison.equal_predictions == pytest.approx(100 * int((ours == theirs).sum()) / 150)
-    assert comparison.max_difference == pytest.approx(2, abs=1e-3)

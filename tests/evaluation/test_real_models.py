@@ -4,16 +4,15 @@ import csv
 import re
 import subprocess
 import sys
-from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
 import pytest
 import transformers
+from cli.serving import client_of
 from seqeval.metrics import f1_score
 
-from fastnn_client import FastNNClient, evaluate, predict, read_examples
-from fastnn_client._serving.resolve import serve_model
+from fastnn_client import evaluate, predict, read_examples
 from fastnn_client.processors import (
     EmbeddingProcessor,
     QuestionAnsweringProcessor,
@@ -25,12 +24,6 @@ pytestmark = pytest.mark.full
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 NER = "dslim/bert-base-NER"
-
-
-@contextmanager
-def client_of(model):
-    with serve_model(model) as (server, name), FastNNClient(server.grpc_url, name) as client:
-        yield client
 
 
 def similarity_pairs(shared_data):

@@ -8,19 +8,19 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from evaluation.conftest import rows_sent
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from text import tiny_checkpoints as tiny
 from torch.utils.data import DataLoader, TensorDataset
 
-from fastnn_client import InputError, Outputs, evaluate
-from fastnn_client._predictions import typed_json
-from fastnn_client._predictions.fingerprints import fingerprinter
+from fastnn_client import InputError, evaluate
 from fastnn_client.processors import (
+    Processor,
     QuestionAnsweringProcessor,
+    Row,
     TextClassificationProcessor,
-    TokenizedProcessor,
 )
 
 REVIEWS = [{"text": tiny.sentence(1 + 7 * n % 30, n), "label": n % 2} for n in range(90)]
@@ -39,14 +39,10 @@ RUNS = {
 }
 
 
-def rows_sent(client):
-    return int(client.server.statistics()[0].get("inference_count", 0))
-
-
 def read(path):
     content = path.read_bytes()
     lines = (gzip.decompress(content) if path.suffix == ".gz" else content).splitlines()
-    return [json.loads(line) for line in lines]
+    return [json.loads(line, parse_constant=pytest.fail) for line in lines]  # NaN is no JSON
 
 
 @pytest.mark.parametrize("name", ["p.jsonl", "p.jsonl.gz"])
@@ -73,27 +69,6 @@ def test_a_file_cut_anywhere_resumes_to_the_same_score(served, tmp_path, model, 
             if path.suffix == ".jsonl" and kind:
                 assert again.resumed == content[:size].count(b"\n")
     assert again.resumed == whole.examples
-
-
-def test_tokenized_rows_score_and_resume_as_with_a_subclass_that_sees_tensors(served, tmp_path):
-    class SeesTensors(TokenizedProcessor):
-        def judge(self, example, result, target):
-            assert type(result) is Outputs
-            return super().judge(example, result, target)
-
-    def run(kind, name):
-        options = {"resume": True, "batch_tokens": 1, "concurrency": 1, "progress": False}
-        report = evaluate(client, rows, kind(), predictions=tmp_path / name, **options)
-        saved = [line["exact"] for line in read(tmp_path / name)]
-        return report.metrics, report.confusion, report.worst_errors, saved
-
-    with served.client("sentiment") as client:
-        tokenizer = TextClassificationProcessor.from_client(client).tokenizer
-        rows = [{**tokenizer(review["text"]), "labels": review["label"]} for review in REVIEWS]
-        expected, path = run(SeesTensors, "subclass.jsonl"), tmp_path / "plain.jsonl"
-        assert run(TokenizedProcessor, path.name) == expected
-        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-        assert run(TokenizedProcessor, path.name) == expected
 
 
 def test_other_data_and_options_are_refused_and_the_file_is_kept(served, tmp_path):
@@ -172,22 +147,51 @@ values = st.recursive(
 )
 
 
-@given(values)
-def test_a_result_comes_back_as_it_was(value):
-    text = json.dumps(typed_json.dump(value), allow_nan=False)
-    restored = typed_json.load(json.loads(text))
-    assert (repr(restored), json.dumps(typed_json.dump(restored))) == (repr(value), text)
+class Keeps:
+    """A metric that adds the results to a list."""
+
+    def __init__(self, results):
+        self.update = lambda some, targets: results.extend(some)
+
+    def compute(self):
+        return 0
 
 
-def test_a_file_cannot_name_a_class_that_is_no_record():
-    with pytest.raises(ValueError, match="not a class of results"):
-        typed_json.load({"$": "subprocess:Popen", "args": "true"})
+def scored_results(client, given, path):
+    """The results that a metric gets, where the model's are `given` and `path` is resumed."""
+
+    class Gives(Processor):
+        def encode(self, example):
+            return Row({"RAW": "a"}, context=example["label"])
+
+        def decode(self, outputs, rows):
+            return given[rows[0].context]
+
+        def prediction_fields(self, example, result):
+            return {}
+
+    examples, results = [{"label": number} for number in range(len(given))], []
+    options = {"predictions": path, "resume": True, "progress": False}
+    evaluate(client, examples, Gives(), metrics={"none": Keeps(results)}, **options)
+    return results
 
 
-def test_a_fingerprint_stays_what_saved_files_hold():
-    fingerprint = fingerprinter(None)
-    example = {"text": "é", "ids": [1, 2**40], "label": 0.5, "pixels": torch.ones(2, 2)}
-    assert (
-        fingerprint({"source": "a.csv:2", **example}) == fingerprint(example) == "803a253a17544e81"
-    )
-    assert fingerprint({**example, "ids": [1, 2]}) != fingerprint(example)
+@settings(max_examples=15)
+@given(st.lists(values, min_size=8, max_size=8))
+def test_a_result_comes_back_as_it_was(served, tmp_path_factory, some):
+    first, second = (tmp_path_factory.mktemp("results") / "p.jsonl" for _ in range(2))
+    with served.client("raw") as client:
+        scored_results(client, some, first)
+        restored = scored_results(client, [None] * len(some), first)
+        scored_results(client, restored, second)
+    assert repr(restored) == repr(some)
+    assert second.read_bytes() == first.read_bytes()
+
+
+def test_a_file_cannot_name_a_class_that_is_no_record(served, tmp_path):
+    path = tmp_path / "p.jsonl"
+    with served.client("raw") as client:
+        scored_results(client, [Pair(1, 2)], path)
+        path.write_text(path.read_text().replace(f"{Pair.__module__}:Pair", "pathlib:Path"))
+        with pytest.raises(InputError, match="pathlib:Path, which is not a class of results"):
+            scored_results(client, [None], path)

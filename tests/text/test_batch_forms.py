@@ -1,77 +1,31 @@
-"""The batch forms: what they give, what they spare, and the subclasses written before them."""
+"""Batches and their results, for built-in processors and for subclasses of them."""
 
 import json
 import pickle
-from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from text import tiny_checkpoints as tiny
+from text.serverless import plain, scores_of, served_model, unpadded_rows
 
-from fastnn_client import InputError, ModelSpec, TensorSpec
-from fastnn_client._protocol.served_model import VersionRecord
+from fastnn_client import InputError
 from fastnn_client.processors import (
     EmbeddingProcessor,
     QuestionAnsweringProcessor,
+    Row,
     TextClassificationProcessor,
     TokenClassificationProcessor,
     TokenizedProcessor,
 )
-from fastnn_client.processors.text.tokenizing import enough_ids
 
 MULTI = "multi_label_classification"
 TOKENIZER = tiny.wordpiece_tokenizer()
-TOKENIZERS = [TOKENIZER, tiny.byte_level_tokenizer(), tiny.metaspace_tokenizer()]
 TEXTS = [tiny.sentence(words, words) for words in (1, 3, 9, 20, 200)]
 
 
 def classifier(**options):
     return TextClassificationProcessor(TOKENIZER, labels=tiny.SENTIMENTS, **options)
-
-
-def plain(row):
-    return {name: value.tolist() for name, value in row.items()}
-
-
-def described(*inputs):
-    return SimpleNamespace(spec=ModelSpec("m", inputs=inputs), input_names={})
-
-
-@pytest.mark.parametrize("tokenizer", TOKENIZERS)
-def test_texts_and_pairs_in_one_batch_equal_the_tokenizers_rows(tokenizer):
-    texts = [(text,) for text in TEXTS] + [("", "a"), ("who", TEXTS[-1]), ("",), ("[SEP] a",)]
-    processor = TextClassificationProcessor(tokenizer, labels="ab")
-    keys = "text", "text_pair"
-    rows = processor.encode_batch([dict(zip(keys, own, strict=False)) for own in texts])
-    assert list(map(plain, rows)) == [dict(tokenizer(*own, truncation=True)) for own in texts]
-    assert [i for i, row in enumerate(rows) if row.truncated] == [4, 6]
-
-
-@settings(max_examples=25)
-@given(
-    st.lists(st.sampled_from([" " * 900, "x" * 150, "é東", *TEXTS]), max_size=12).map(" ".join),
-    st.sampled_from(TOKENIZERS),
-    st.booleans(),
-)
-def test_a_long_text_read_in_part_starts_and_ends_as_the_whole(text, tokenizer, from_end):
-    backend = TextClassificationProcessor(tokenizer, labels="ab")._backend
-    whole = backend.encode(text, add_special_tokens=False).ids
-    (part,) = enough_ids(
-        lambda own: [backend.encode(t, add_special_tokens=False).ids for t in own],
-        [text],
-        20,
-        from_end=from_end,
-    )
-    kept = slice(-21, None) if from_end else slice(21)
-    assert part[kept] == whole[kept]
-
-
-def test_a_huge_text_is_not_tokenized_whole():
-    (ids,) = enough_ids(classifier()._ids, ["good film " * 500_000], 64)
-    assert 64 < len(ids) < 1000
 
 
 def test_workers_fork_safely_after_the_tokenizers_threads_ran(monkeypatch):
@@ -97,11 +51,12 @@ def test_workers_fork_safely_after_the_tokenizers_threads_ran(monkeypatch):
     ],
 )
 def test_batches_are_padded_to_a_few_widths(processor, examples):
-    widths = set()
+    widths, rows = set(), iter(processor.process(examples))
     for batch in processor.process_batch(examples, 1):
         (width,) = {value.shape[1] for value in batch.values()}
-        assert width == processor.padded_width(max(row.length for row in batch.rows))
-        assert batch["attention_mask"].sum(1).tolist() == [row.length for row in batch.rows]
+        lengths = [len(next(rows)["input_ids"]) for _ in batch.indices]
+        assert width == min(own for own in (8, 24, 48, 64) if own >= max(lengths))
+        assert batch["attention_mask"].sum(1).tolist() == lengths
         widths.add(width)
     assert widths - {48} == {8, 24, 64}  # past the last, its multiples, up to the model's limit
 
@@ -112,26 +67,15 @@ def test_widths_must_be_numbers_of_tokens():
             classifier(pad_widths=widths)
 
 
-def test_only_a_users_batch_rows_is_a_limit():
-    class Small(TextClassificationProcessor):
-        batch_rows = 3
-
-    changed = classifier()
-    changed.batch_rows = 5
-    made = classifier(), Small(TOKENIZER, labels="ab"), changed
-    assert [processor.max_batch_rows for processor in made] == [None, 3, 5]
-
-
 def test_a_subclass_edits_the_row_and_the_result_of_one_example(tmp_path):
     class Edits(TextClassificationProcessor):
         def encode(self, example):
             row = super().encode({"text": example["text"].replace("bad", "good")})
             row["attention_mask"][-1] = 0
-            row.note = example["text"]
-            return row
+            return Row(row, context=example["text"])
 
         def decode(self, outputs, rows):
-            return rows[0].note, outputs[0]["logits"].shape, super().decode(outputs, rows).scores
+            return rows[0].context, outputs[0]["logits"].shape, super().decode(outputs, rows).scores
 
     model = tiny.save_checkpoint(tmp_path, "BertForSequenceClassification", tiny.SENTIMENTS)
     texts = ["bad film", "a bad bad film"]
@@ -185,54 +129,47 @@ def test_a_decoder_classifier_does_not_depend_on_its_batch(tmp_path, kind, side,
 def test_ids_stand_in_for_text_even_when_padded_or_too_long():
     padded = TOKENIZER(TEXTS, ["a"] * 5, padding=True, verbose=False)
     examples = [{key: padded[key][i] for key in padded} for i in range(5)]
-    rows = classifier().encode_batch([{"text": "good"}, *examples])[1:]
-    assert list(map(plain, rows[:4])) == [dict(TOKENIZER(text, "a")) for text in TEXTS[:4]]
-    assert (rows[4].length, rows[4].truncated) == (tiny.MAX_LENGTH, True)
+    rows = unpadded_rows(classifier(), [{"text": "good"}, *examples])[1:]
+    assert rows[:4] == [dict(TOKENIZER(text, "a")) for text in TEXTS[:4]]
+    assert len(rows[4]["input_ids"]) == tiny.MAX_LENGTH
+    assert classifier().process(examples)[4].truncated
     assert rows[4]["input_ids"][-1] == TOKENIZER.sep_token_id
 
 
 def test_a_model_of_raw_text_gets_a_pair_in_its_own_form():
     def sent(*inputs, example=("a", "b")):
-        model = described(*(TensorSpec(name, "BYTES", shape) for name, shape in inputs))
-        processor = TextClassificationProcessor(labels="ab").for_model(model)
+        processor = TextClassificationProcessor(labels="ab").for_model(served_model(inputs))
         return plain(*processor.process_batch([example]))
 
-    assert sent(("Q", (-1, 1)), ("D", (-1,))) == {"Q": [["a"]], "D": ["b"]}
-    assert sent(("BOTH", (-1, 2))) == {"BOTH": [["a", "b"]]}
-    assert sent(("TEXT", (-1, -1)), example="a") == {"TEXT": [["a"]]}
+    assert sent("Q BYTES -1 1", "D BYTES -1") == {"Q": [["a"]], "D": ["b"]}
+    assert sent("BOTH BYTES -1 2") == {"BOTH": [["a", "b"]]}
+    assert sent("TEXT BYTES -1 -1", example="a") == {"TEXT": [["a"]]}
     with pytest.raises(InputError, match="has a pair, but the model takes one text"):
-        sent(("TEXT", (-1, 1)))
+        sent("TEXT BYTES -1 1")
 
 
 def test_a_processor_and_a_model_of_different_kinds_say_so():
     with pytest.raises(InputError, match="needs a tokenizer.*--checkpoint"):
-        EmbeddingProcessor().for_model(described(TensorSpec("input_ids", "INT64", (-1, -1))))
+        EmbeddingProcessor().for_model(served_model(["input_ids INT64 -1 -1"]))
     with pytest.raises(InputError, match="takes raw text"):
-        QuestionAnsweringProcessor(TOKENIZER).for_model(described(TensorSpec("T", "BYTES", (1,))))
+        QuestionAnsweringProcessor(TOKENIZER).for_model(served_model(["T BYTES 1"]))
 
 
 def test_an_xlnet_is_still_padded_on_the_left(tmp_path):
     tiny.wordpiece_tokenizer(padding_side="left").save_pretrained(tmp_path)
     transformers.XLNetConfig().save_pretrained(tmp_path)
-    assert TextClassificationProcessor.from_pretrained(tmp_path).padding_side == "left"
+    (batch,) = TextClassificationProcessor.from_pretrained(tmp_path).process_batch(["a", "a a"])
+    assert batch["attention_mask"].tolist() == [[0, 1, 1, 1], [1, 1, 1, 1]]
 
 
 def test_the_served_versions_labels_replace_a_checkpoints_but_not_the_users(tmp_path, caplog):
     tiny.save_checkpoint(tmp_path, "BertForSequenceClassification", ["pos", "neg"])
-    record = VersionRecord(settings={"config.json": {"id2label": {"0": "neg", "1": "pos"}}})
-    spec = ModelSpec("m", ("1",), _parameters=(("fastnn_version_1", record.to_json()),))
-    client = SimpleNamespace(spec=spec, input_names={})
+    model = served_model(config={"id2label": {"0": "neg", "1": "pos"}})
     for kind in (TextClassificationProcessor, TokenizedProcessor):
-        assert kind.from_pretrained(tmp_path).for_model(client).target({"label": "pos"}) == 1
+        assert kind.from_pretrained(tmp_path).for_model(model).target({"label": "pos"}) == 1
         given = kind.from_pretrained(tmp_path, labels=["pos", "neg"])
-        assert given.for_model(client).target({"label": "pos"}) == 0
+        assert given.for_model(model).target({"label": "pos"}) == 0
     assert caplog.text.count("exported with neg, pos") == 2
-
-
-def scores_of(processor, results, examples):
-    (metric,) = processor.default_metrics().values()
-    metric.update(*processor.metric_inputs(results, list(map(processor.target, examples))))
-    return metric.compute()
 
 
 @pytest.mark.parametrize(

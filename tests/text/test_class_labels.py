@@ -1,5 +1,7 @@
 """Datasets and DataFrames as examples, and the names behind a `ClassLabel`."""
 
+from functools import partial
+
 import datasets
 import pandas as pd
 import pytest
@@ -11,11 +13,11 @@ from fastnn_client.processors import (
     ImageClassificationProcessor,
     ObjectDetectionProcessor,
     Processor,
+    Row,
     TextClassificationProcessor,
     TokenClassificationProcessor,
     TokenizedProcessor,
 )
-from fastnn_client.processors.loading import iterate
 
 TOKENIZER = tiny.wordpiece_tokenizer()
 FORMS = {
@@ -37,9 +39,24 @@ def dataset(key, labels, names, **columns):
     return data.rename_column("other", key)
 
 
-def targets(processor, data):
-    examples = map(processor.as_example, iterate(processor.as_examples(data)))
-    return list(map(processor.target, examples))
+def examples_seen(kind, data, **options):
+    """The examples in the form in which they reach the hooks of a processor of this kind."""
+
+    class Shows(kind):
+        def encode(self, example):
+            return Row({}, context=example)
+
+        def collate(self, rows):
+            return Processor.collate(self, rows)
+
+    return [row.context for batch in Shows(**options).process_batch(data) for row in batch.rows]
+
+
+def targets(kind, data, **options):
+    return list(map(kind(**options).target, examples_seen(kind, data, **options)))
+
+
+classes = partial(targets, TextClassificationProcessor, tokenizer=TOKENIZER)
 
 
 def classifier(labels, **options):
@@ -49,21 +66,21 @@ def classifier(labels, **options):
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 def test_labels_tags_and_boxes_go_by_name(form):
     data = form(dataset("label", [0, 1], ["POS", "neg"], input_ids=[[2, 3], [2, 9, 3]]))
-    assert targets(classifier(["neg", "pos"]), data) == [1, 0]
-    assert targets(TokenizedProcessor(labels=["neg", "pos"]), data) == [1, 0]
-    assert targets(TokenizedProcessor(), data) == [0, 1]
-    assert targets(ImageClassificationProcessor(labels=["a, neg", "b, pos"]), data) == [1, 0]
+    assert classes(data, labels=["neg", "pos"]) == [1, 0]
+    assert targets(TokenizedProcessor, data, labels=["neg", "pos"]) == [1, 0]
+    assert targets(TokenizedProcessor, data) == [0, 1]
+    assert targets(ImageClassificationProcessor, data, labels=["a, neg", "b, pos"]) == [1, 0]
 
     data = form(dataset("label", [[0, 1], []], ["b", "a"]))
-    several = classifier("ab", problem_type="multi_label_classification")
-    assert targets(several, data) == [[1, 1], [0, 0]]
+    several = classes(data, labels="ab", problem_type="multi_label_classification")
+    assert several == [[1, 1], [0, 0]]
 
     data = dataset("tags", [[0, 1], [2]], ["S-LOC", "O", "B-PER"], tokens=[["a", "b"], ["c"]])
-    tagger = TokenClassificationProcessor(TOKENIZER, labels=tiny.TAGS)
-    assert targets(tagger, form(data)) == [["S-LOC", "O"], ["B-PER"]]
+    tags = targets(TokenClassificationProcessor, form(data), tokenizer=TOKENIZER, labels=tiny.TAGS)
+    assert tags == [["S-LOC", "O"], ["B-PER"]]
 
     data = form(dataset("labels", [[0], [1]], ["dog", "cat"], boxes=[[[0, 0, 1, 1]]] * 2))
-    found = targets(ObjectDetectionProcessor(labels=["cat", "dog"]), data)
+    found = targets(ObjectDetectionProcessor, data, labels=["cat", "dog"])
     assert [one["labels"].tolist() for one in found] == [[1], [0]]
 
 
@@ -77,18 +94,18 @@ def test_a_tokenized_batch_holds_the_models_ids():
 
 def test_other_names_go_by_id_only_where_nothing_speaks_against_it(caplog):
     imdb = dataset("label", [0, 1], ["neg", "pos"])
-    assert targets(classifier(["LABEL_0", "LABEL_1"]), imdb) == [0, 1]
+    assert classes(imdb, labels=["LABEL_0", "LABEL_1"]) == [0, 1]
     assert not caplog.text
-    assert targets(classifier(["NEGATIVE", "POSITIVE"]), imdb) == [0, 1]
+    assert classes(imdb, labels=["NEGATIVE", "POSITIVE"]) == [0, 1]
     assert caplog.text.count("'neg' as 'NEGATIVE', 'pos' as 'POSITIVE'") == 1
     for labels in (["POSITIVE", "NEGATIVE"], ["pos", "other"], tiny.SENTIMENTS):
         with pytest.raises(InputError, match="unknown label 'neg'"):
-            targets(classifier(labels), imdb)
+            classes(imdb, labels=labels)
 
 
 def test_a_hidden_label_is_not_taken_for_the_last_class():
     with pytest.raises(InputError, match="unknown label -1"):
-        targets(classifier("ab"), dataset("label", [-1], ["b", "a"]))
+        classes(dataset("label", [-1], ["b", "a"]), labels="ab")
 
 
 def test_slices_give_the_rows_of_the_dataset():
@@ -96,14 +113,15 @@ def test_slices_give_the_rows_of_the_dataset():
         {"n": range(2500), "ids": [[n] * (n % 3) for n in range(2500)]}
     )
     shuffled = data.shuffle(seed=0)
-    assert list(iterate(shuffled)) == shuffled.to_list()
-    assert isinstance(next(iterate(data.with_format("torch")))["n"], torch.Tensor)
+    assert examples_seen(Processor, shuffled) == shuffled.to_list()
+    (first,) = examples_seen(Processor, data.take(1).with_format("torch"))
+    assert isinstance(first["n"], torch.Tensor)
 
 
 def test_a_users_processor_gets_the_datasets_own_values():
     data = dataset("label", [0, 1], ["b", "a"])
-    assert targets(Processor(), data) == [0, 1]
-    assert torch.stack(targets(Processor(), data.with_format("torch"))).tolist() == [0, 1]
+    assert targets(Processor, data) == [0, 1]
+    assert torch.stack(targets(Processor, data.with_format("torch"))).tolist() == [0, 1]
 
 
 def test_a_data_frame_is_read_by_rows():
@@ -111,7 +129,7 @@ def test_a_data_frame_is_read_by_rows():
         {"text": ["a", "b"], "text_pair": ["c", None], "label": pd.Categorical(["y", "x"])}, [7, 3]
     )
     processor = classifier("xy")
-    assert targets(processor, frame) == [1, 0]
+    assert classes(frame, labels="xy") == [1, 0]
     assert [row.length for row in processor.process(frame)] == [5, 3]
     assert processor.process(frame["text"])[0].length == 3
 

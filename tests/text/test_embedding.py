@@ -4,11 +4,11 @@ import pytest
 import torch
 from text import tiny_checkpoints as tiny
 
-from fastnn_client import InputError
-from fastnn_client.processors import Embedding, EmbeddingProcessor
-from fastnn_client.processors.loading import for_scoring
-from fastnn_client.processors.text.pooling import POOLINGS, WithPooling
+from fastnn_client import InputError, export_model
+from fastnn_client.processors import EmbeddingProcessor
 
+POOLINGS = ["cls", "lasttoken", "max", "mean", "mean_sqrt_len_tokens", "weightedmean"]
+TOKENIZER = tiny.wordpiece_tokenizer()
 TEXTS = [tiny.sentence(words, words) for words in (1, 4, 30)]
 
 
@@ -45,7 +45,7 @@ def test_pooling_follows_the_checkpoint_and_ignores_padding(tmp_path, settings, 
     processor = EmbeddingProcessor.from_pretrained(tmp_path)
     for text, result in zip(TEXTS, tiny.run_locally(processor, model, TEXTS), strict=True):
         limit = 12 if settings else None
-        alone = processor.tokenizer(text, truncation=True, max_length=limit, return_tensors="pt")
+        alone = TOKENIZER(text, truncation=True, max_length=limit, return_tensors="pt")
         expected = pool(model(**alone).last_hidden_state[0].detach())
         torch.testing.assert_close(result.vector, expected / expected.norm(), atol=1e-4, rtol=0)
 
@@ -65,19 +65,25 @@ def test_a_module_that_is_not_run_is_not_skipped_silently(tmp_path):
     describe(tmp_path, {"pooling_mode_cls_token": True}, "Dense")
     with pytest.raises(InputError, match="Dense"):
         EmbeddingProcessor.from_pretrained(tmp_path)
-    assert EmbeddingProcessor.from_pretrained(tmp_path, pooling="cls").max_length == 12
+    without = EmbeddingProcessor.from_pretrained(tmp_path, pooling="cls")
+    assert without.process(TEXTS)[-1].length == 12
 
 
-@pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("pooling", POOLINGS)
-def test_an_export_pools_as_the_processor_does(tmp_path, pooling, side):
-    model = tiny.save_checkpoint(tmp_path, "BertModel")
-    tokenizer = tiny.wordpiece_tokenizer(padding_side=side)
-    processor = EmbeddingProcessor(tokenizer, pooling=pooling, normalize=False)
-    (batch,) = processor.process_batch(TEXTS)
-    states, pooled = WithPooling(model, pooling)(**batch).values()
-    results = processor.process_output_batch({"last_hidden_state": states}, batch)
-    torch.testing.assert_close(torch.stack([result.vector for result in results]), pooled)
+def test_an_export_pools_as_the_processor_does(tmp_path, pooling):
+    model = tiny.save_checkpoint(tmp_path / "encoder", "BertModel")
+    describe(tmp_path / "encoder", {"word_embedding_dimension": 16, "pooling_mode": pooling})
+    folder = export_model(tmp_path / "encoder", tmp_path / "models", format="torchscript")
+    exported = torch.jit.load(folder / "1" / "model.pt")
+    for side in ("left", "right"):
+        tokenizer = tiny.wordpiece_tokenizer(padding_side=side)
+        processor = EmbeddingProcessor(tokenizer, pooling=pooling, normalize=False)
+        (batch,) = processor.process_batch(TEXTS)
+        inputs = (batch[name] for name in ("input_ids", "attention_mask", "token_type_ids"))
+        (pooled,) = (output for output in exported(*inputs) if output.ndim == 2)
+        results = tiny.run_locally(processor, model, TEXTS)
+        vectors = torch.stack([result.vector for result in results])
+        torch.testing.assert_close(vectors, pooled, atol=1e-4, rtol=0)
 
 
 def test_only_the_vector_that_was_asked_for_is_read():
@@ -112,9 +118,7 @@ def test_saved_prompts_dimensions_and_length_are_followed(tmp_path, options, pro
     model = save_with_prompts(tmp_path, {"pooling_mode": "mean"})
     processor = EmbeddingProcessor.from_pretrained(tmp_path, normalize=False, **options)
     for text, result in zip(TEXTS, tiny.run_locally(processor, model, TEXTS), strict=True):
-        alone = processor.tokenizer(
-            prompt + text, truncation=True, max_length=40, return_tensors="pt"
-        )
+        alone = TOKENIZER(prompt + text, truncation=True, max_length=40, return_tensors="pt")
         expected = model(**alone).last_hidden_state[0].mean(0)[:6]
         torch.testing.assert_close(result.vector, expected, atol=1e-4, rtol=0)
     with pytest.raises(InputError, match="'passage'; the names: query, document"):
@@ -131,15 +135,3 @@ def test_vectors_equal_sentence_transformers(tmp_path, pooling, include_prompt):
     processor = EmbeddingProcessor.from_pretrained(tmp_path, normalize=False)
     vectors = [result.vector for result in tiny.run_locally(processor, model, TEXTS)]
     torch.testing.assert_close(torch.stack(vectors), torch.tensor(expected), atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize("top", [1, 5, 100])
-def test_errors_rank_alike_in_any_order_and_on_any_scale(top):
-    examples = [{"text": "a", "text_pair": "b", "label": top * n} for n in (0.2, 0.5, 1)]
-    result = Embedding(torch.ones(1), torch.ones(1), 0.5)
-    for order in (1, -1):
-        processor = for_scoring(EmbeddingProcessor(), examples[::order])
-        verdicts = [
-            processor.judge(one, result, processor.target(one)) for one in examples[::order]
-        ]
-        assert [verdict.error for verdict in verdicts[::order]] == pytest.approx([0.3, 0, 0.5])

@@ -18,6 +18,7 @@ from fastnn_client.processors import (
     load_processor,
 )
 
+TOKENIZER = wordpiece_tokenizer()
 TEXTS = [sentence(1 + 7 * i % 12, seed=i) for i in range(21)]
 
 
@@ -58,9 +59,9 @@ def test_batches_equal_the_tokenizers_own(processor):
     assert isinstance(loader, DataLoader)
     assert (len(loader), len(loader.dataset)) == (3, 21)
     for start, batch in zip((0, 8, 16), loader, strict=True):
-        expected = processor.tokenizer(TEXTS[start : start + 8], padding=True, return_tensors="pt")
+        expected = TOKENIZER(TEXTS[start : start + 8], padding=True, return_tensors="pt")
         torch.testing.assert_close(dict(batch), dict(expected))
-        assert batch.indices.tolist() == batch["indices"].tolist() == [*range(21)][start:][:8]
+        assert batch.indices.tolist() == [*range(21)][start:][:8]
 
 
 def test_grouping_by_length_pads_less_and_says_who_is_where(processor):
@@ -76,7 +77,7 @@ def test_grouping_by_length_pads_less_and_says_who_is_where(processor):
             batch.indices.tolist(), batch["input_ids"], batch["attention_mask"], strict=True
         )
     }
-    assert [rows[i] for i in range(21)] == processor.tokenizer(TEXTS)["input_ids"]
+    assert [rows[i] for i in range(21)] == TOKENIZER(TEXTS)["input_ids"]
 
 
 @pytest.mark.parametrize(
@@ -110,7 +111,7 @@ def test_windows_of_one_example_stay_in_one_batch():
 def test_process_gives_a_dataset_for_your_own_loader(processor):
     dataset = processor.process(TEXTS)
     assert isinstance(dataset, Dataset)
-    assert dataset[-1]["input_ids"].tolist() == processor.tokenizer(TEXTS[-1])["input_ids"]
+    assert dataset[-1]["input_ids"].tolist() == TOKENIZER(TEXTS[-1])["input_ids"]
     own = DataLoader(dataset, 4, collate_fn=processor.collate, num_workers=2)
     assert plain(own) == plain(processor.process_batch(TEXTS, 4))
 

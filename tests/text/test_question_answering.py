@@ -52,9 +52,9 @@ def test_n_best_spans_and_scores_equal_a_brute_force_search(tmp_path):
         tmp_path, overlap=16, max_answer_length=6
     )
     examples = [(tiny.sentence(3, n), tiny.sentence(n, n)) for n in (4, 30, 45, 90, 200)]
-    answers = tiny.run_locally(processor, model, examples)
+    answers, tokenizer = tiny.run_locally(processor, model, examples), tiny.wordpiece_tokenizer()
     for (question, context), answer in zip(examples, answers, strict=True):
-        expected = best_by_brute_force(model, processor.tokenizer, question, context)
+        expected = best_by_brute_force(model, tokenizer, question, context)
         assert [(span.start, span.end) for span in answer.n_best] == [key for key, _ in expected]
         assert [s.score for s in answer.n_best] == pytest.approx([p for _, p in expected], abs=1e-4)
         assert answer.text == context[answer.start : answer.end] == answer.n_best[0].text

@@ -2,6 +2,7 @@ import pytest
 import torch
 import transformers
 from text import tiny_checkpoints as tiny
+from text.serverless import scores_of
 
 from fastnn_client import InputError
 from fastnn_client.processors import TokenClassificationProcessor
@@ -86,9 +87,8 @@ def test_every_tagging_scheme_gives_the_same_score(tags):
     example = {"tokens": ["anna", "bob", "in", "paris"], "tags": [f" {t} " for t in tags.split()]}
     model = dictionary_tagger(tokenizer, {"anna": "B-PER", "bob": "I-PER"})
     results = tiny.run_locally(processor, model, [example])
-    (metric,) = processor.default_metrics().values()
-    metric.update(*processor.metric_inputs(results, [processor.target(example)]))
-    assert metric.compute() == pytest.approx({"f1": 200 / 3, "precision": 100, "recall": 50})
+    scores = scores_of(processor, results, [example])
+    assert scores == pytest.approx({"f1": 200 / 3, "precision": 100, "recall": 50})
 
 
 @pytest.mark.parametrize(
@@ -116,4 +116,4 @@ def test_a_tokenized_example_scores_by_its_tagged_tokens():
     assert result.words == ("anna", "in", "zurich")
     assert list(result.tags) == processor.target(example) == ["B-PER", "O", "B-LOC"]
     with pytest.raises(InputError, match="lack the special tokens"):
-        processor.encode({"input_ids": [7, 8, 9]})
+        list(processor.process_batch([{"input_ids": [7, 8, 9]}]))

@@ -3,10 +3,10 @@ import pytest
 import torch
 import transformers
 from text import tiny_checkpoints as tiny
+from text.serverless import served_model
 
 from fastnn_client import InputError
 from fastnn_client.processors import TokenizedProcessor
-from fastnn_client.processors.text.next_token import NextToken
 
 TEXTS = [tiny.sentence(1 + 5 * i % 7, i) for i in range(7)]
 TOKENIZER = tiny.wordpiece_tokenizer()
@@ -104,10 +104,13 @@ IDS = [5, 6, 7, 8, 9, 10]
     ],
 )
 def test_labels_are_shifted_only_for_a_causal_model(architecture, labels, shifted):
-    logits, labels = torch.rand(1, 6, 11), torch.tensor([labels])
-    aligned = NextToken(architecture).align(torch.tensor([IDS]), logits, labels)
-    expected = (logits[:, :-1], labels[:, 1:]) if shifted else (logits, labels)
-    torch.testing.assert_close(aligned, expected)
+    config = architecture and {"architectures": [architecture]}
+    processor = TokenizedProcessor().for_model(served_model(["input_ids INT64 -1 -1"], [], config))
+    example, logits = {"input_ids": IDS, "labels": labels}, torch.rand(6, 11)
+    results = tiny.run_locally(processor, lambda **_: {"logits": logits[None]}, [example])
+    scores, targets = processor.metric_inputs(results, [processor.target(example)])
+    assert torch.equal(scores.reshape(-1, 11), logits[:-1] if shifted else logits)
+    assert targets.flatten().tolist() == (labels[1:] if shifted else labels)
 
 
 def test_a_causal_models_loss_is_that_of_transformers(tmp_path):

@@ -2,6 +2,8 @@
 
 import random
 import string
+import tempfile
+from pathlib import Path
 
 import torch
 import transformers
@@ -20,19 +22,27 @@ def sentence(words, seed):
     return " ".join(random.Random(seed).choices([*WORDS, "zurich", "seine", ","], k=words))
 
 
+def bert_tokenizer(tokens, **options):
+    """BERT's tokenizer with this vocabulary. Only a file is taken by transformers 4 and 5 alike."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "vocab.txt").write_text("\n".join(tokens), encoding="utf-8")
+        return transformers.BertTokenizerFast(str(Path(folder, "vocab.txt")), **options)
+
+
 def wordpiece_tokenizer(**options):
     letters = [*string.ascii_lowercase, *string.digits]
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, *letters, *".,?'"]
     tokens = dict.fromkeys([*tokens, *(f"##{letter}" for letter in letters)])
-    vocab = {token: number for number, token in enumerate(tokens)}
-    return transformers.BertTokenizer(vocab=vocab, model_max_length=MAX_LENGTH, **options)
+    return bert_tokenizer(tokens, **{"model_max_length": MAX_LENGTH, **options})
 
 
-def _trained(model, splitter, trainer, **options):
+def _trained(splitter, alphabet, options):
     specials = ["[CLS]", "[PAD]", "[SEP]"]
-    backend = Tokenizer(model)
+    backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = splitter
-    trainer = trainer(vocab_size=330, special_tokens=specials, show_progress=False, **options)
+    trainer = trainers.BpeTrainer(
+        vocab_size=330, special_tokens=specials, show_progress=False, initial_alphabet=alphabet
+    )
     backend.train_from_iterator([sentence(200, 0), string.printable], trainer)
     backend.post_processor = processors.TemplateProcessing(
         single="[CLS] $A [SEP]", pair=PAIR, special_tokens=[("[CLS]", 0), ("[SEP]", 2)]
@@ -41,19 +51,25 @@ def _trained(model, splitter, trainer, **options):
         tokenizer_object=backend,
         model_max_length=MAX_LENGTH,
         **dict(zip(("cls_token", "pad_token", "sep_token"), specials, strict=True)),
+        **options,
     )
 
 
-def byte_level_tokenizer():
+def byte_level_tokenizer(**options):
     """Like GPT-2's: tokens hold their leading space, and a character may be several tokens."""
     splitter = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    return _trained(models.BPE(), splitter, trainers.BpeTrainer, initial_alphabet=alphabet)
+    return _trained(splitter, pre_tokenizers.ByteLevel.alphabet(), options)
 
 
-def metaspace_tokenizer():
+def metaspace_tokenizer(**options):
     """Like SentencePiece: words run from space to space."""
-    return _trained(models.BPE(), pre_tokenizers.Metaspace(), trainers.BpeTrainer)
+    return _trained(pre_tokenizers.Metaspace(), [], options)
+
+
+def pil_image_processor(family, **settings):
+    """The image processor that needs no torchvision. Its name gained a suffix in transformers 5."""
+    suffix = "" if transformers.__version__.startswith("4.") else "Pil"
+    return getattr(transformers, f"{family}ImageProcessor{suffix}")(**settings)
 
 
 def save_checkpoint(folder, model_class, labels=None, seed=0, **settings):

@@ -3,14 +3,17 @@ import triton_python_backend_utils as triton
 
 
 class TritonPythonModel:
+    too_large = 0
+
     def execute(self, requests):
         return [self.answer(triton.get_input_tensor_by_name(r, "input_ids")) for r in requests]
 
     def answer(self, tensor):
         ids = tensor.as_numpy()
         if ids.size > 700:
+            self.too_large += 1
             return triton.InferenceResponse(error=triton.TritonError("CUDA out of memory"))
         if (ids == 1).any():
             return triton.InferenceResponse(error=triton.TritonError("unknown token"))
-        seen = np.stack([ids[:, 0], np.full(len(ids), ids.size)], 1)
+        seen = np.int64([[first, ids.size, len(ids), self.too_large] for first in ids[:, 0]])
         return triton.InferenceResponse([triton.Tensor("seen", seen)])

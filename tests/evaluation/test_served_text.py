@@ -19,44 +19,23 @@ from fastnn_client.processors import (
 )
 
 TEXTS = [tiny.sentence(words, words) for words in (1, 4, 30, 9)]
-CONFIG = """backend: "python" max_batch_size: 8
-input [{name: "RAW" data_type: TYPE_STRING dims: [1]}]
-output [{name: "OUT" data_type: TYPE_FP32 dims: [2]}]"""
-# Its second score is the number of bytes that a row holds, less four.
-MODEL = """import numpy as np
-import triton_python_backend_utils as pb
-class TritonPythonModel:
-    def execute(self, requests):
-        rows = ([[0, len(raw) - 4] for (raw,) in r.inputs()[0].as_numpy()] for r in requests)
-        return [pb.InferenceResponse([pb.Tensor("OUT", np.float32(own))]) for own in rows]
-"""
-
-
-@pytest.fixture(scope="module")
-def raw(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("raw")
-    (folder / "raw/1").mkdir(parents=True)
-    (folder / "raw/config.pbtxt").write_text(CONFIG)
-    (folder / "raw/1/model.py").write_text(MODEL)
-    with watched(LocalTriton(folder)) as server:
-        yield server
 
 
 @pytest.mark.parametrize("tokenizer", [None, tiny.wordpiece_tokenizer()], ids=["bare", "tokenizer"])
-def test_a_model_of_raw_text_needs_only_its_labels(raw, tokenizer):
+def test_a_model_of_raw_text_needs_only_its_labels(served, tokenizer):
     examples = [{"text": "a" * n, "label": "long" if n > 4 else "short"} for n in range(1, 21)]
     processor = TextClassificationProcessor(tokenizer, labels=["short", "long"])
-    with FastNNClient(raw.grpc_url, "raw") as client:
+    with served.client("raw") as client:
         assert evaluate(client, examples, processor).metrics["accuracy"] == 100
         (result,) = predict(client, ["é"], EmbeddingProcessor(prompt="query: ", normalize=False))
     assert result.vector.tolist() == [0, len("query: é".encode()) - 4]
 
 
-def test_a_model_that_decodes_images_gets_their_files(raw, tmp_path):
+def test_a_model_that_decodes_images_gets_their_files(served, tmp_path):
     (tmp_path / "a.jpg").write_bytes(b"12345")
     images = [tmp_path / "a.jpg", b"1\0\0", Image.new("RGB", (2, 2))]
     processor = ImageClassificationProcessor(labels=["short", "long"])
-    with FastNNClient(raw.http_url, "raw") as client:
+    with served.client("raw", "http") as client:
         results = predict(client, images, processor)
         (batch,) = processor.for_model(client).process_batch(images)
     sure = 1 / (1 + math.exp(-1))
@@ -64,7 +43,7 @@ def test_a_model_that_decodes_images_gets_their_files(raw, tmp_path):
     assert Image.open(io.BytesIO(batch["RAW"][2, 0])).size == (2, 2)
 
 
-def test_released_subclasses_keep_their_hooks(raw):
+def test_a_subclass_of_a_task_has_its_own_hooks_called(served):
     sizes = []
 
     class Hooked(TextClassificationProcessor):
@@ -77,13 +56,45 @@ def test_released_subclasses_keep_their_hooks(raw):
             sizes.append(len(rows))
             return super().collate(rows)
 
-        def process_output_batch(self, outputs, batch):
-            return [result.label.upper() for result in super().process_output_batch(outputs, batch)]
+        def decode(self, outputs, rows):
+            return super().decode(outputs, rows).label.upper()
 
     processor = Hooked(tiny.wordpiece_tokenizer(), labels=["short", "long"])
-    with FastNNClient(raw.grpc_url, "raw") as client:
+    with served.client("raw") as client:
         assert predict(client, ["a", "abc"] * 100, processor) == ["SHORT", "LONG"] * 100
     assert max(sizes) == 3
+
+
+class NoScore:
+    def update(self, predictions, targets):
+        pass
+
+    def compute(self):
+        return 0
+
+
+@pytest.mark.parametrize("top", [1, 5, 100])
+def test_embedding_errors_rank_alike_in_any_order_and_on_any_scale(served, top):
+    """With `aaaaa`, the cosines of these texts are 1, 0 and -1."""
+    shares = {"aaaaaa": 0.2, "aaaa": 0.5, "a": 1}
+    examples = [{"text": t, "text_pair": "aaaaa", "label": top * shares[t]} for t in shares]
+    with served.client("raw") as client:
+        for ordered in (examples, examples[::-1]):
+            report = evaluate(client, ordered, EmbeddingProcessor(), metrics={"none": NoScore()})
+            assert [(m.input.split()[0], m.severity) for m in report.worst_errors] == [
+                ("a", pytest.approx(2)),
+                ("aaaaaa", pytest.approx(0.8)),
+                ("aaaa", pytest.approx(0.5)),
+            ]
+
+
+@pytest.mark.parametrize(
+    "labels", [[5, 6, 7, 8, 9, 10], [-100, 6, 7, 8, 9, 10], [6, 7, 8, 9, 10, -100]]
+)
+def test_a_loaders_labels_are_shifted_unless_they_are_already(served, labels):
+    batch = {"input_ids": torch.arange(5, 11)[None], "labels": torch.tensor([labels])}
+    with served.client("next_id") as client:
+        assert evaluate(client, [batch]).metrics["accuracy"] == 100
 
 
 @pytest.fixture(scope="module")
