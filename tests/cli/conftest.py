@@ -7,11 +7,14 @@ from dataclasses import dataclass
 import pytest
 import torch
 import transformers
+from client.signatures import serve_signatures
+from google.protobuf import text_format
 from server_watch import watched
+from text.tiny_checkpoints import bert_tokenizer
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from fastnn_client import LocalTriton, export_model
 from fastnn_client._cli.app import main
-from fastnn_client._export.config import read_config, write_config
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film", "very", "plot"]
 
@@ -57,8 +60,7 @@ def make_checkpoint(tmp_path_factory):
             vocab_size=len(WORDS), id2label=dict(enumerate(labels)), **sizes
         )
         getattr(transformers, f"DistilBert{head}")(config).save_pretrained(folder)
-        vocabulary = {word: number for number, word in enumerate(WORDS)}
-        transformers.BertTokenizer(vocab=vocabulary).save_pretrained(folder)
+        bert_tokenizer(WORDS).save_pretrained(folder)
         return folder
 
     return make
@@ -70,25 +72,37 @@ def classifier(make_checkpoint):
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory, make_checkpoint, classifier):
-    """Serves a small model of each text task, and `bare`, whose config records nothing."""
-    repository = tmp_path_factory.mktemp("repository")
-    checkpoints = {
+def checkpoints(make_checkpoint, classifier):
+    return {
         "classifier": classifier,
         "contrary": make_checkpoint("ForSequenceClassification", ("pos", "neg")),
         "tagger": make_checkpoint("ForTokenClassification", ("O", "B-THING", "I-THING")),
         "embedder": make_checkpoint("Model"),
         "answerer": make_checkpoint("ForQuestionAnswering"),
     }
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory, checkpoints):
+    """Serves a small model of each text task, and `bare`, whose config records nothing."""
+    repository = tmp_path_factory.mktemp("repository")
     for name, checkpoint in checkpoints.items():
         export_model(checkpoint, repository, name=name, format="torchscript")
     bare = shutil.copytree(repository / "classifier", repository / "bare")
-    config = read_config(bare)
+    config = text_format.Parse((bare / "config.pbtxt").read_text(), ModelConfig())
     config.ClearField("parameters")
     config.ClearField("name")
-    write_config(bare, config)
+    (bare / "config.pbtxt").write_text(text_format.MessageToString(config))
     with watched(LocalTriton(repository)) as triton:
         yield triton
+
+
+@pytest.fixture(scope="session")
+def parrots(tmp_path_factory):
+    """Serves toys with the signatures of generative backends."""
+    names = ["vllm", "tensorrt_llm", "iterative", "spark"]
+    with serve_signatures(tmp_path_factory.mktemp("signatures"), names) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,13 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import transformers
 
-from fastnn_client import Report
+from fastnn_client import LocalTriton, Report
 
 SAMPLE = Path(__file__).parents[2] / "examples/data/questions.json"
 
@@ -51,15 +53,33 @@ def test_a_config_that_records_nothing(fastnn, server, reviews, classifier):
     assert json.loads(fastnn(*command, "--checkpoint", classifier).out)["metrics"]["accuracy"] == 75
 
 
-def test_compare(fastnn, server, reviews, classifier, make_checkpoint):
+def test_compare(fastnn, server, reviews, classifier):
     command = ["eval", reviews[0], "--model", "classifier", "--url", server.grpc_url, "--json"]
     command += ["--fail-under", "equal_predictions=100", "--compare"]
     same = fastnn(*command, classifier)
     assert same.code == 0
     assert json.loads(same.out)["comparison"]["max_difference"] < 1e-3
-    other = fastnn(*command, make_checkpoint("ForSequenceClassification", seed=1))
-    assert other.code == 1
-    assert json.loads(other.out)["comparison"]["max_difference"] > 0.1
+
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(classifier)
+    model.classifier.bias.data[0] += 2
+    model.save_pretrained(shutil.copytree(classifier, "other"))
+    said = transformers.pipeline("text-classification", "other")([o["text"] for o in reviews[1]])
+    equal = sum(a["label"] == b["label"] for a, b in zip(said, reviews[1], strict=True))
+    assert 0 < equal < 40
+    other = fastnn(*command, "./other")
+    comparison = json.loads(other.out)["comparison"]
+    assert (other.code, comparison["equal_predictions"]) == (1, pytest.approx(100 * equal / 40))
+    assert comparison["max_difference"] == pytest.approx(2, abs=1e-3)
+
+
+def test_compare_joins_an_examples_windows(fastnn, server, reviews, checkpoints):
+    rows = (f"film,{one['text']} very good plot,good\n" for one in reviews[1][:25])
+    Path("a.csv").write_text("question,context,answer\n" + "".join(rows))
+    command = ["eval", "a.csv", "-m", "answerer", "-u", server.grpc_url, "--option=max_length=10"]
+    run = fastnn(*command, "--json", "--compare", checkpoints["answerer"])
+    comparison = json.loads(run.out)["comparison"]
+    assert (comparison["examples"], comparison["equal_predictions"]) == (25, 100)
+    assert comparison["max_difference"] < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -135,11 +155,13 @@ def test_a_wrong_model_or_task_on_the_server(fastnn, server, reviews):
     ],
 )
 def test_mistakes_fail_before_a_server_starts(fastnn, classifier, monkeypatch, arguments, message):
-    monkeypatch.setattr("fastnn_client._serving.resolve.serve_model", pytest.fail)
+    monkeypatch.setattr(LocalTriton, "start", lambda self: pytest.fail("a server was started"))
+    monkeypatch.setenv("FASTNN_CACHE", str(Path("cache").absolute()))
     Path("a.csv").write_text("text,label\ngood,pos\n")
     Path("a.json").write_text('{"text": "a", "label": 0}\n{"text": "b", "label": "meh"}\n')
     model = [] if "--model" in arguments else ["--model", classifier]
     assert message in fastnn("eval", *model, *arguments.split()).failure()
+    assert not list(Path("cache").rglob("model.onnx"))
 
 
 def test_help_imports_nothing_heavy():

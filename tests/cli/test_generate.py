@@ -5,23 +5,16 @@ import sys
 import wave
 
 import pytest
-from client.signatures import serve_signatures
-
-
-@pytest.fixture(scope="module")
-def parrot(tmp_path_factory):
-    with serve_signatures(tmp_path_factory.mktemp("parrot"), ["vllm"]) as server:
-        yield server
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
-def test_every_flag_reaches_the_model(fastnn, parrot, protocol):
+def test_every_flag_reaches_the_model(fastnn, parrots, protocol):
     options = {"max_tokens": 9, "temperature": 0.5, "top_k": 3, "top_p": 0.75, "seed": 7}
     options["frequency_penalty"] = 0.25
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     flags += ["--stop=a", "--stop=b", "--parameter=lora_name=mine", "--parameter=min_p=0.1"]
     options |= {"stop": ["a", "b"], "lora_name": "mine", "min_p": 0.1}
-    url = getattr(parrot, f"{protocol}_url")
+    url = getattr(parrots, f"{protocol}_url")
     run = fastnn("generate", "Hi 🙂", "--url", url, "-m", "vllm", *flags)
     sent = json.loads(run.out)
     assert sent["text_input"] == ["Hi 🙂"]
@@ -42,10 +35,10 @@ def test_a_mistake_is_one_line(fastnn, arguments, message):
     assert message in fastnn(*arguments).failure()
 
 
-def test_a_model_of_another_kind_is_named(fastnn, parrot):
+def test_a_model_of_another_kind_is_named(fastnn, parrots):
     assert (
         "cannot tell the audio"
-        in fastnn("speak", "Hi", "-m", "vllm", "-u", parrot.http_url).failure()
+        in fastnn("speak", "Hi", "-m", "vllm", "-u", parrots.http_url).failure()
     )
 
 
@@ -68,8 +61,8 @@ def test_speak_writes_a_wav(fastnn):
         assert 1 < wav.getnframes() / wav.getframerate() < 5
 
 
-def test_text_that_the_locale_lacks_is_escaped(parrot):
-    command = [sys.executable, "-m", "fastnn_client", "generate", "café", "-u", parrot.http_url]
+def test_text_that_the_locale_lacks_is_escaped(parrots):
+    command = [sys.executable, "-m", "fastnn_client", "generate", "café", "-u", parrots.http_url]
     command += ["-m", "vllm"]
     variables = {**os.environ, "PYTHONIOENCODING": "ascii"}
     assert rb"caf\xe9" in subprocess.check_output(command, env=variables)

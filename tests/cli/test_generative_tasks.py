@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from client.signatures import serve_signatures
+from cli.serving import client_of
 from PIL import Image
 from serving.test_text_models import byte_tokenizer
 
@@ -21,19 +21,11 @@ from fastnn_client import (
     predict,
     write_wav,
 )
-from fastnn_client._serving.resolve import serve_model
 from fastnn_client.processors import TextGenerationProcessor, TextToSpeechProcessor
 
 sacrebleu = pytest.importorskip("sacrebleu", reason="needs the [generation] extra")
 
 TEMPLATE = "translate English to German: {en}"
-
-
-@pytest.fixture(scope="module")
-def parrots(tmp_path_factory):
-    names = ["vllm", "tensorrt_llm", "iterative", "spark"]
-    with serve_signatures(tmp_path_factory.mktemp("signatures"), names) as server:
-        yield server
 
 
 @pytest.fixture(scope="module")
@@ -45,8 +37,8 @@ def tiny_t5(tmp_path_factory):
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
     config = hf.T5Config(vocab_size=256, initializer_factor=5.0, decoder_start_token_id=0, **sizes)
     hf.T5ForConditionalGeneration(config).save_pretrained(folder)
-    with serve_model(str(folder)) as (server, name):
-        yield folder, ["--url", server.grpc_url, "--model", name]
+    with client_of(folder) as client:
+        yield folder, ["--url", client.url, "--model", client.model_name]
 
 
 def write_lines(rows, name="data.jsonl"):

@@ -65,20 +65,17 @@ def test_nothing_is_overwritten_by_mistake(fastnn, server):
     assert (Path("a.txt").read_text(), Path("old.jsonl").read_text()) == ("good film\n", "old\n")
 
 
-def test_a_full_disk_leaves_whole_lines(tmp_path):
-    script = (
-        "import pathlib, sys; from fastnn_client._predictions.line_files import LineFile\n"
-        "writer = LineFile(pathlib.Path(sys.argv[1]))\n"
-        "for _ in range(9): writer.write(b'[1, 2]\\n')"
-    )
-    run = subprocess.run(
-        [sys.executable, "-B", "-c", script, tmp_path / "out"],
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (17, 17)),
-        capture_output=True,
-        check=False,
-    )
-    assert b"File too large" in run.stderr
-    assert (tmp_path / "out").read_text() == "[1, 2]\n" * 2
+def test_a_full_disk_leaves_whole_lines(fastnn, server):
+    Path("a.txt").write_text("very good film\n" * 2000)
+    limits, room = resource.getrlimit(resource.RLIMIT_FSIZE), 200_000
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        run = fastnn("predict", "a.txt", "-m", "classifier", "-u", server.grpc_url, "-o", "o.jsonl")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (run.code, "File too large" in run.err, "--resume" in run.err) == (1, True, True)
+    sources = [one["source"] for one in records(Path("o.jsonl").read_text())]
+    assert sources == [f"a.txt:{line + 1}" for line in range(len(sources))]
 
 
 def test_ctrl_c_is_quiet_and_leaves_whole_lines_and_no_process(tmp_path, classifier):

@@ -7,11 +7,23 @@ import soxr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scoring.tiny_scorers import RATE, tones
+from text.serverless import served_model
 
 from fastnn_client import InputError
-from fastnn_client.processors.audio.clips import cut_at_pauses, read_audio
+from fastnn_client.processors import SpeechRecognitionProcessor
 
 TONE = tones([4])
+SHERPA = served_model(["WAV FP32 -1 -1", "WAV_LENS INT32 -1 1"], ["TRANSCRIPTS BYTES -1 1"])
+
+
+def chunks_of(example, **options):
+    """The samples of each request for a clip."""
+    rows = SpeechRecognitionProcessor(**options).for_model(SHERPA).process([example])
+    return [np.asarray(row["WAV"])[: row["WAV_LENS"].item()] for row in rows]
+
+
+def samples_of(audio, **keys):
+    return np.concatenate(chunks_of({"audio": audio, **keys}))
 
 
 def encoded(samples, rate=RATE, format="WAV", subtype=None):
@@ -33,18 +45,18 @@ def encoded(samples, rate=RATE, format="WAV", subtype=None):
     ids=range(7),
 )
 def test_every_form_gives_the_same_samples(audio):
-    np.testing.assert_allclose(read_audio(audio, RATE), TONE, atol=1e-4)
+    np.testing.assert_allclose(samples_of(audio), TONE, atol=1e-4)
 
 
 def test_resampling_in_blocks_is_resampling_whole():
     stereo = np.random.default_rng(0).normal(0, 0.1, (600_000, 2)).astype(np.float32)
     expected = soxr.resample(stereo.mean(1), 44_100, RATE)
-    samples = read_audio(encoded(stereo, 44_100, subtype="FLOAT"), RATE)
+    samples = samples_of(encoded(stereo, 44_100, subtype="FLOAT"))
     np.testing.assert_allclose(samples, expected, atol=1e-5)
 
 
 def test_an_mp3_is_read_whole():
-    samples = read_audio(encoded(tones([4] * 9), format="MP3"), RATE)
+    samples = samples_of(encoded(tones([4] * 9), format="MP3"))
     assert np.corrcoef(samples, tones([4] * 9))[0, 1] > 0.99
 
 
@@ -72,12 +84,12 @@ def hours_by_its_header():
 )
 def test_bad_audio_is_refused(audio, message):
     with pytest.raises(InputError, match=message):
-        read_audio(audio, RATE)
+        samples_of(audio)
 
 
 def test_an_offset_past_the_end_is_refused():
     with pytest.raises(InputError, match="no part of its 0.7 seconds"):
-        read_audio(encoded(TONE), RATE, offset=1)
+        samples_of(encoded(TONE), offset=1)
 
 
 @settings(max_examples=50)
@@ -86,14 +98,15 @@ def test_a_damaged_header_is_read_or_refused(format, place, damage):
     content = bytearray(encoded(TONE[:800], format=format))
     content[place : place + len(damage)] = damage
     try:
-        assert np.isfinite(read_audio(bytes(content), RATE)).all()
+        assert np.isfinite(samples_of(bytes(content))).all()
     except InputError as error:
         assert "audio" in str(error) or "rate" in str(error)
 
 
 @settings(max_examples=50)
-@given(st.integers(1, 3000), st.integers(8, 500))
+@given(st.integers(1, 3000), st.integers(10, 500))
 def test_chunks_cover_a_clip_once(length, longest):
-    spans = list(cut_at_pauses(TONE[:length], longest, 1000))
-    assert [sample for span in spans for sample in span] == list(range(length))
-    assert all(0 < len(span) <= longest for span in spans)
+    clip = {"audio": (TONE[:length], 1000)}
+    chunks = chunks_of(clip, sampling_rate=1000, chunk_seconds=longest / 1000)
+    assert np.array_equal(np.concatenate(chunks), TONE[:length])
+    assert all(0 < len(chunk) <= longest for chunk in chunks)

@@ -11,13 +11,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from lm_eval.utils import get_rolling_token_windows
 from scoring.tiny_scorers import POSITIONS, bigram_logits, causal_tokenizer
+from text.serverless import served_model
 from text.tiny_checkpoints import run_locally, save_checkpoint, sentence
 
 from fastnn_client import InputError, evaluate, export_model, predict, read_examples
-from fastnn_client.processors.text.language_modeling import LanguageModelingProcessor, Likelihood
+from fastnn_client.processors import LanguageModelingProcessor, Likelihood
 
 TEXTS = [sentence(words, words) for words in (1, 3, 8, 20, 70)] + [" naïve  東京 \n"]
 TOKENIZER = causal_tokenizer()
+EXPORT = served_model(
+    ["input_ids INT64 -1 -1", "attention_mask INT64 -1 -1"],
+    ["token_logprobs FP32 -1 -1", "token_is_greedy BOOL -1 -1"],
+)
 
 
 @pytest.fixture(scope="module")
@@ -93,9 +98,16 @@ def test_a_local_model_takes_the_batches(processor, model):
 @given(st.integers(0, 40), st.integers(4, 12), st.integers(0, 3))
 def test_windows_are_the_harness_s(tokens, length, overlap):
     processor = LanguageModelingProcessor(TOKENIZER, max_length=length, overlap=overlap)
-    ids = list(range(2, 2 + tokens))
-    windows = [row.context for row in processor.encode({"input_ids": ids})]
-    ours = [(w.ids[:-1].tolist(), w.ids[w.first :].tolist()) for w in windows]
+    processor, ids, ours = processor.for_model(EXPORT), list(range(2, 2 + tokens)), []
+    (batch,) = processor.process_batch([{"input_ids": ids}])
+    for number, mask in enumerate(batch["attention_mask"].bool()):
+        # Each token of this window gets a bit of its own, so the sum shows which were scored.
+        logprobs = torch.zeros(batch["input_ids"].shape)
+        logprobs[number] = -(2.0 ** torch.arange(len(mask)))
+        outputs = {"token_logprobs": logprobs, "token_is_greedy": logprobs < 0}
+        (result,) = processor.process_output_batch(outputs, batch)
+        window, bits = batch["input_ids"][number, mask].tolist(), round(-result.logprob)
+        ours.append((window[:-1], [token for n, token in enumerate(window) if bits >> n & 1]))
     assert ours == (list(get_rolling_token_windows(ids, 0, length, overlap + 1)) or [([0], [])])
 
 
@@ -156,10 +168,10 @@ def test_a_server_that_would_see_other_tokens_is_refused(connect, processor):
 
 def test_logits_that_were_not_gathered_are_refused(connect, processor):
     fitted = processor.for_model(connect("tensorrt_llm"))
-    (row,) = fitted.encode({"text": "the river"})
-    for shape in ((1, 1), (row.length, 300)):
+    (batch,) = fitted.process_batch(["the river"])
+    for shape in ((1, 1, 1), (*batch["input_ids"].shape, 300)):
         with pytest.raises(InputError, match="zeros.*gather_context_logits"):
-            fitted.decode([{"context_logits": torch.zeros(shape)}], [row])
+            fitted.process_output_batch({"context_logits": torch.zeros(shape)}, batch)
 
 
 def test_the_vllm_backend_is_refused(connect, processor):

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from cli.serving import client_of
 from lm_eval import simple_evaluate
 from lm_eval.api.instance import Instance
 from lm_eval.api.registry import get_model
@@ -14,7 +15,6 @@ from scoring.tiny_scorers import POSITIONS
 from text.tiny_checkpoints import sentence
 
 from fastnn_client import FastNNClient, InputError, LocalTriton, export_model
-from fastnn_client._serving.resolve import serve_model
 from fastnn_client.lm_eval import TritonLM
 
 # Indexing the harness's thousands of tasks takes many seconds.
@@ -107,7 +107,7 @@ def test_the_bundled_llm_generates_what_the_transformers_backend_does(causal, lo
         options = [{"until": [stop], "max_gen_toks": 8} for stop in ("e", "never")]
         return requests(*[(sentence(2, n), options[n % 2]) for n in range(4)])
 
-    with serve_model(str(causal)) as (server, name), FastNNClient(server.grpc_url, name) as client:
+    with client_of(causal) as client:
         served = TritonLM(client, progress=False).generate_until(asked())
     assert any(served)
     assert served == local.generate_until(asked())

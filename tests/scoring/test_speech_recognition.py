@@ -8,13 +8,13 @@ import pytest
 import soundfile
 import torch
 import transformers
+from cli.serving import client_of
 from scoring.tiny_scorers import RATE, tones
+from text.serverless import scores_of
 from text.tiny_checkpoints import run_locally
 
-from fastnn_client import FastNNClient, FastNNError, InputError, evaluate, predict, read_examples
-from fastnn_client._serving.resolve import serve_model
-from fastnn_client.metrics.error_rates import ErrorRates
-from fastnn_client.processors.audio.recognition import SpeechRecognitionProcessor, Transcript
+from fastnn_client import FastNNError, InputError, evaluate, predict, read_examples
+from fastnn_client.processors import SpeechRecognitionProcessor, Transcript
 
 PITCHES = [[4], [5, 9, 7], [12, 3, 3, 8, 6, 10]]
 
@@ -92,7 +92,7 @@ def test_ctc_windows_keep_each_letter_once(ctc):
 
     pitches = np.random.default_rng(0).integers(5, 31, 40).tolist()
     processor = SpeechRecognitionProcessor.from_pretrained(ctc, chunk_seconds=5)
-    assert {len(row["input_values"]) for row in processor.encode(clip(pitches))} == {5 * RATE}
+    assert {len(row["input_values"]) for row in processor.process([clip(pitches)])} == {5 * RATE}
     (result,) = run_locally(processor, model, [clip(pitches)])
     assert result == Transcript("".join(chr(ord("A") + pitch - 5) for pitch in pitches), 28.0)
 
@@ -193,10 +193,10 @@ def test_a_ctc_model_needs_its_checkpoint(connect):
 def test_the_published_error_rate_of_a_system(shared_data):
     lines = (shared_data / "librispeech" / "hypotheses.jsonl").read_text().splitlines()
     hypotheses, texts = ([json.loads(x)[key] for x in lines] for key in ("hypothesis", "text"))
-    metric = ErrorRates()
-    metric.update(hypotheses, texts)
-    assert metric.compute()["wer"] == pytest.approx(9.6078, abs=1e-4)
-    assert metric.compute()["cer"] == pytest.approx(100 * jiwer.cer(texts, hypotheses))
+    results, examples = [Transcript(text, 1) for text in hypotheses], [{"text": t} for t in texts]
+    scores = scores_of(SpeechRecognitionProcessor(normalizer=False), results, examples)
+    assert scores["wer"] == pytest.approx(9.6078, abs=1e-4)
+    assert scores["cer"] == pytest.approx(100 * jiwer.cer(texts, hypotheses))
 
 
 @pytest.mark.full
@@ -207,7 +207,7 @@ def test_the_bundled_model_is_whisper(shared_data):
     model = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
     features = theirs(audio=samples[2], sampling_rate=RATE, return_tensors="pt").input_features
     expected = theirs.decode(model.generate(features, language="en")[0], skip_special_tokens=True)
-    with serve_model("asr") as (server, name), FastNNClient(server.grpc_url, name) as client:
+    with client_of("asr") as client:
         texts = transcribe(client, paths)
         assert texts[2] == expected.strip()
         assert sum(map(len, samples)) > 30 * RATE

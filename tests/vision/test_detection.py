@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from transformers.models.detr.image_processing_pil_detr import DetrImageProcessorPil
+from text.serverless import scores_of
+from text.tiny_checkpoints import pil_image_processor
 from vision.coco_reference import coco_box, reference_scores
 
 from fastnn_client import InputError
@@ -17,7 +18,7 @@ WIDE, TALL = Image.new("RGB", (200, 100)), Image.new("RGB", (50, 80))
 
 @pytest.fixture
 def processor():
-    resizing = DetrImageProcessorPil(size={"shortest_edge": 20, "longest_edge": 100})
+    resizing = pil_image_processor("Detr", size={"shortest_edge": 20, "longest_edge": 100})
     return pickle.loads(pickle.dumps(ObjectDetectionProcessor(resizing, labels=LABELS)))
 
 
@@ -79,7 +80,7 @@ def test_annotations_that_make_no_sense(processor):
         with pytest.raises(InputError, match=message):
             processor.target({"boxes": boxes, "labels": ["cat"]})
     with pytest.raises(InputError, match="boxes are for 100 x 200 pixels"):
-        processor.encode({"image": WIDE, "boxes": [], "width": 100, "height": 200})
+        list(processor.process_batch([{"image": WIDE, "boxes": [], "width": 100, "height": 200}]))
 
 
 def test_drawing_leaves_the_original_and_follows_a_resize():
@@ -92,12 +93,6 @@ def test_drawing_leaves_the_original_and_follows_a_resize():
         assert (left, right, bottom) == (50 * scale, 150 * scale + 1, 90 * scale + 1)
         assert top < 40 * scale  # the label sits above
         assert drawn.getpixel((100 * scale, 65 * scale)) == (0, 0, 0)
-
-
-def scores_of(processor, results, examples):
-    (metric,) = processor.default_metrics().values()
-    metric.update(*processor.metric_inputs(results, list(map(processor.target, examples))))
-    return metric.compute()
 
 
 @pytest.mark.parametrize("seed", range(3))

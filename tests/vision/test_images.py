@@ -7,15 +7,11 @@ import zlib
 import datasets
 import numpy as np
 import pytest
-from PIL import Image
-from transformers.models.clip.image_processing_pil_clip import CLIPImageProcessorPil
-from transformers.models.convnext.image_processing_pil_convnext import ConvNextImageProcessorPil
-from transformers.models.vit.image_processing_pil_vit import ViTImageProcessorPil
+from PIL import Image, ImageOps
+from text.tiny_checkpoints import pil_image_processor
 
 from fastnn_client import InputError
-from fastnn_client._protocol import limits
 from fastnn_client.processors import ImageClassificationProcessor
-from fastnn_client.processors.vision.pictures import open_image
 
 PIXELS = np.array(
     [[(255, 0, 0), (0, 255, 0), (0, 0, 255)], [(0,) * 3, (128,) * 3, (255,) * 3]], "u1"
@@ -30,13 +26,28 @@ def saved(image, format="PNG", **options):
     return out.getvalue()
 
 
+def pixels_of(source):
+    """The picture that a model gets where nothing resizes it, as height x width x RGB."""
+    (batch,) = ImageClassificationProcessor(labels="ab").process_batch([{"image": source}])
+    return np.rint(255 * batch["pixel_values"][0].permute(1, 2, 0).numpy()).astype("u1")
+
+
 def test_every_kind_of_source(tmp_path):
     path = tmp_path / "a.jpg"  # the content decides, not the name
     path.write_bytes(data := saved(PICTURE))
     for source in (path, str(path), data, bytearray(data), PICTURE, PIXELS, {"bytes": data}):
-        image = open_image(source)
-        assert image is not source
-        assert np.array_equal(image, PIXELS)
+        assert np.array_equal(pixels_of(source), PIXELS)
+
+
+def test_the_callers_image_is_left_as_it_is():
+    def paints(image, **options):
+        image.paste("white", (0, 0, 3, 2))
+        return {"pixel_values": np.asarray(image)[None]}
+
+    image = PICTURE.copy()
+    (batch,) = ImageClassificationProcessor(paints, labels="ab").process_batch([image])
+    assert (batch["pixel_values"] == 255).all()
+    assert np.array_equal(image, PIXELS)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +66,7 @@ def test_every_kind_of_source(tmp_path):
     ids=["RGBA", "CMYK", "P", "L", "LA", "I;16", "F", "clear RGBA", "clear P"],
 )
 def test_every_mode_becomes_rgb(data, expected):
-    assert np.array_equal(open_image(data), np.broadcast_to(expected, (2, 3, 3)))
+    assert np.array_equal(pixels_of(data), np.broadcast_to(expected, (2, 3, 3)))
 
 
 @pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, 1), (8, -1)])
@@ -63,12 +74,13 @@ def test_exif_rotation_is_undone_once(orientation, turns):
     exif = Image.Exif()
     exif[0x0112] = orientation
     data = saved(Image.fromarray(np.rot90(PIXELS, turns)), exif=exif)
-    for source in (data, Image.open(io.BytesIO(data)), open_image(data)):
-        assert np.array_equal(open_image(source), PIXELS)
+    opened = Image.open(io.BytesIO(data))
+    for source in (data, opened, opened, ImageOps.exif_transpose(opened)):
+        assert np.array_equal(pixels_of(source), PIXELS)
 
 
 def test_a_rotated_photo(shared_data):
-    upright, rotated = (open_image(shared_data / f"images/Landscape_{n}.jpg") for n in (1, 6))
+    upright, rotated = (pixels_of(shared_data / f"images/Landscape_{n}.jpg") for n in (1, 6))
     assert np.abs(np.asarray(upright, float) - np.asarray(rotated, float)).mean() < 5
 
 
@@ -94,18 +106,19 @@ def claiming(width, height):
 )
 def test_refusals(source, message):
     with pytest.raises(InputError, match=message):
-        open_image(source)
+        pixels_of(source)
 
 
 def test_a_file_past_the_limit_is_not_read(tmp_path):
     with (tmp_path / "a.png").open("wb") as file:
-        file.truncate(limits.IMAGE_BYTES + 1)
+        file.truncate(256 * 2**20 + 1)
     with pytest.raises(InputError, match="bytes, past the limit"):
-        open_image(tmp_path / "a.png")
+        pixels_of(tmp_path / "a.png")
 
 
+@pytest.mark.filterwarnings("ignore:::PIL")
 def test_damaged_files_raise_only_our_error(monkeypatch):
-    monkeypatch.setattr(limits, "IMAGE_PIXELS", 100_000)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 50_000)  # Pillow refuses twice as many
     rng, refused = random.Random(0), 0
     files = [saved(PICTURE, format) for format in ("PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP")]
     for _ in range(600):
@@ -113,22 +126,23 @@ def test_damaged_files_raise_only_our_error(monkeypatch):
         for _ in range(rng.randint(1, 3)):
             data[rng.randrange(len(data))] = rng.randrange(256)
         try:
-            assert open_image(data).mode == "RGB"
+            assert pixels_of(data).shape[2] == 3
         except InputError:
             refused += 1
     assert 50 < refused < 550
 
 
 @pytest.mark.parametrize(
-    ("theirs", "fast"),
+    ("family", "settings"),
     [
-        (ViTImageProcessorPil(size={"height": 24, "width": 31}), True),
-        (CLIPImageProcessorPil(size={"shortest_edge": 33}, crop_size=28), True),
-        (ConvNextImageProcessorPil(size={"shortest_edge": 32}), True),
-        (ViTImageProcessorPil(size=20, do_pad=True, pad_size=30), False),
+        ("ViT", {"size": {"height": 24, "width": 31}}),
+        ("CLIP", {"size": {"shortest_edge": 33}, "crop_size": 28}),
+        ("ConvNext", {"size": {"shortest_edge": 32}}),
+        ("ViT", {"size": 20, "do_pad": True, "pad_size": 30}),
     ],
 )
-def test_pixels_equal_those_of_transformers(theirs, fast):
+def test_pixels_equal_those_of_transformers(family, settings):
+    theirs = pil_image_processor(family, **settings)
     noise = np.random.default_rng(1)
     sizes = noise.integers(5, 90, (30, 2))
     images = [Image.fromarray(noise.integers(256, size=(*size, 3), dtype="u1")) for size in sizes]
@@ -137,7 +151,6 @@ def test_pixels_equal_those_of_transformers(theirs, fast):
         theirs.image_mean = [mean, 0.2, 0.3]
         (batch,) = processor.process_batch(images, 30)
         assert np.array_equal(batch["pixel_values"], theirs(images)["pixel_values"])
-    assert bool(processor._fast_steps) == fast
 
 
 def test_threads_share_a_lazy_image_and_name_a_bad_one():
@@ -150,9 +163,9 @@ def test_threads_share_a_lazy_image_and_name_a_bad_one():
     assert warnings.filters == filters
 
 
-def test_a_datasets_images_reach_the_threads_as_files():
+def test_a_datasets_images_reach_the_threads_as_files(monkeypatch):
     data = datasets.Dataset.from_dict({"image": [PICTURE] * 2})
-    processor = ImageClassificationProcessor(labels="ab")
-    assert processor.as_examples(data)[0]["image"]["bytes"].startswith(b"\x89PNG")
-    (batch,) = processor.process_batch(data)
+    # The dataset would decode them one after another.
+    monkeypatch.setattr(datasets.Image, "decode_example", lambda *_, **__: pytest.fail("decoded"))
+    (batch,) = ImageClassificationProcessor(labels="ab").process_batch(data)
     assert np.allclose(batch["pixel_values"].permute(0, 2, 3, 1) * 255, PIXELS)
