@@ -49,10 +49,15 @@ class Unavailable(ServerError):
 
     retry_after: float | None = None
     may_have_run: bool = False
+    _is_busy: bool = False  # a full queue or a rate limit, and so no restart
 
 
 class ProtocolError(FastNNError):
     """The reply was malformed, or past a stated limit."""
+
+
+class ModelChanged(FastNNError):
+    """Other weights answered, under the version number that the call had begun with."""
 
 
 def require_extra(extra: str, purpose: str, *modules: str) -> None:

@@ -131,12 +131,13 @@ class BaseClient:
     @property
     def model_metadata(self) -> Any:
         """The metadata as tritonclient gives it: a dict over HTTP, a protobuf over gRPC."""
-        return self._description().metadata
+        return self._description().metadata.native
 
     @property
     def model_config(self) -> Any:
         """The config as tritonclient gives it, or `None` where the server restricts it."""
-        return self._description().config
+        config = self._description().config
+        return config and config.native
 
     @property
     def client_type(self) -> str:

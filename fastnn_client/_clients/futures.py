@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Executor, Future
+from contextvars import copy_context
 
 from fastnn_client._binding.devices import hand_over
 from fastnn_client._protocol.outputs import Outputs
@@ -45,7 +46,7 @@ def start_future(
                 future.set_result(result)
 
     future.add_done_callback(stop_if_cancelled)
-    threads.submit(run)
+    threads.submit(copy_context().run, run)
     return future
 
 

@@ -45,7 +45,9 @@ class PreparedBatch:
         if session.log.isEnabledFor(logging.DEBUG):
             sent, got = _listing(self.bound.inputs), _listing(reply.outputs)
             session.log.debug("%s: %s -> %s in %.1f ms", binder.spec.name, sent, got, seconds * 1e3)
-        outputs = outputs_from(reply, binder.output_names, seconds, self._render)
+        outputs = outputs_from(
+            reply, session.model_of(reply), binder.output_names, seconds, self._render
+        )
         if session.settings.device is not None:
             move_to(outputs, session.settings.device)
         return outputs

@@ -9,10 +9,12 @@ from fastnn_client._binding.binding import Binder
 from fastnn_client._errors import (
     FastNNError,
     InputError,
+    ModelChanged,
     ModelNotFound,
     TransportError,
     Unavailable,
 )
+from fastnn_client._protocol.call_options import Call
 from fastnn_client._transports.deadline import Deadline
 from fastnn_client._transports.replica import Replica
 from fastnn_client._transports.replicas import signature
@@ -58,7 +60,8 @@ class Recovery:
         session.check_open(deadline)
         retry_after = error.retry_after if isinstance(error, Unavailable) else None
         if replica is not None:
-            if never_ran(error) or isinstance(error, ModelNotFound):
+            is_odd_one = isinstance(error, ModelChanged) and session.settings.retries != 0
+            if is_odd_one or never_ran(error) or isinstance(error, ModelNotFound):
                 self.avoid = [*self.avoid, replica]
                 if replicas.ready(self.avoid):
                     _hold(replica, retry_after)
@@ -89,10 +92,16 @@ class Recovery:
         self.avoid = self._excluded
         await session.sleep(pause, deadline)
 
-    async def refresh(self, stale: Binder, deadline: Deadline, error: FastNNError | None) -> bool:
-        """Whether the model has a new signature that explains `error`, or an unexpected reply."""
+    async def refresh(
+        self, stale: Binder, call: Call, deadline: Deadline, error: FastNNError | None
+    ) -> bool:
+        """Whether the model has changed in a way that explains `error`, or an unexpected reply."""
         session = self._session
-        if self._refreshed or (error is not None and not may_be_stale(error, stale.spec)):
+        if isinstance(error, ModelChanged):
+            may_help = not call.weights and session.settings.retries != 0
+        else:
+            may_help = error is None or may_be_stale(error, stale.spec)
+        if self._refreshed or not may_help:
             return False
         self._refreshed = True
         if session.binder is stale:
@@ -102,7 +111,11 @@ class Recovery:
                 raise
             except FastNNError:
                 return False
-        return signature((session.binder or stale).spec) != signature(stale.spec)
+        new, old = (session.binder or stale).spec, stale.spec
+        if signature(new) == signature(old) and new._exports == old._exports:
+            return False
+        self.avoid = self._excluded
+        return True
 
     async def _found_down(self, replica: Replica, error: FastNNError, deadline: Deadline) -> bool:
         """Whether a proxy's failure came from a server that is away, and so runs nothing."""

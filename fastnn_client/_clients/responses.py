@@ -12,6 +12,7 @@ from fastnn_client._clients.send import request
 from fastnn_client._clients.session import Session
 from fastnn_client._errors import ConnectError, FastNNError
 from fastnn_client._protocol.call_options import Call
+from fastnn_client._protocol.messages import Request
 from fastnn_client._protocol.outputs import Outputs
 from fastnn_client._protocol.spec import ModelSpec
 from fastnn_client._transports.deadline import Cancellation, Deadline
@@ -22,6 +23,7 @@ from fastnn_client._transports.watchdog import Attempt
 
 class _Sent(NamedTuple):
     prepared: PreparedBatch
+    request: Request
     replies: Replies
     deadline: Deadline
 
@@ -39,6 +41,7 @@ class ResponseStream:
         self._recovery: Recovery | None = Recovery(session, repeatable=False)  # until a response
         self._replica: Replica | None = None
         self._sent: _Sent | None = None
+        self._answering: ModelSpec | None = None
         self._ended = False
 
     async def start(self) -> None:
@@ -102,7 +105,7 @@ class ResponseStream:
                 replica = self._replica
                 self._release(error)
                 deadline = deadline.under(self._cancellation)
-                if not await recovery.refresh(binder, deadline, error):
+                if not await recovery.refresh(binder, self._call, deadline, error):
                     await recovery.retry_or_raise(error, deadline, replica)
         return None
 
@@ -116,8 +119,9 @@ class ResponseStream:
             self._ended = True
             return
         self._replica = await session.replicas.acquire(spec, deadline, version, recovery.avoid)
-        replies = await self._replica.stream(prepared.request(pieces[0], version), deadline)
-        self._sent = _Sent(prepared, replies, deadline)
+        message = prepared.request(pieces[0], version)
+        replies = await self._replica.stream(message, deadline)
+        self._sent, self._answering = _Sent(prepared, message, replies, deadline), None
 
     async def _read_first(self, deadline: Deadline) -> Outputs | None:
         """A replica that is frozen runs nothing, so the request may go to another."""
@@ -145,11 +149,13 @@ class ResponseStream:
         return outputs
 
     async def _read(self, deadline: Deadline) -> Outputs | None:
-        assert self._sent is not None
-        prepared, replies, first_deadline = self._sent
+        assert self._sent is not None and self._replica is not None
+        prepared, message, replies, first_deadline = self._sent
         while (reply := await replies.read(deadline)) is not None:
             if reply.outputs:
-                return prepared.finish(reply)
+                if self._answering is None:
+                    self._answering = await self._replica.confirm(message, reply.version, deadline)
+                return prepared.finish(reply._replace(spec=self._answering))
         first_deadline.record_answer()
         self._ended = True
         return None

@@ -8,7 +8,7 @@ from fastnn_client._binding.splitting import empty_reply, join, split
 from fastnn_client._clients.prepared import PreparedBatch
 from fastnn_client._clients.recovery import Recovery
 from fastnn_client._clients.session import Session
-from fastnn_client._errors import FastNNError, RequestTimeout, ServerError
+from fastnn_client._errors import FastNNError, ModelChanged, RequestTimeout, ServerError
 from fastnn_client._protocol.call_options import Call
 from fastnn_client._protocol.messages import Reply, Request
 from fastnn_client._protocol.outputs import Outputs
@@ -31,10 +31,10 @@ async def request(session: Session, batch: Any, call: Call, deadline: Deadline) 
             else:
                 reply = await _send_pieces(session, prepared, pieces, call.version, deadline)
         except FastNNError as error:
-            if not await recovery.refresh(binder, deadline, error):
+            if not await recovery.refresh(binder, call, deadline, error):
                 raise
         else:
-            if binder.expects(reply) or not await recovery.refresh(binder, deadline, None):
+            if binder.expects(reply) or not await recovery.refresh(binder, call, deadline, None):
                 return prepared.finish(reply)
 
 
@@ -60,9 +60,12 @@ async def _send_pieces(
     try:
         for piece in pieces:
             pool.start(partial(send, prepared.request(piece, version)))
-        return join([await pool.take() for _ in pieces], pieces)
+        replies: list[Reply] = [await pool.take() for _ in pieces]
     finally:
         pool.close()
+    if len({reply.spec and reply.spec._exports.get(version) for reply in replies}) > 1:
+        raise ModelChanged(f"model {spec.name!r} was replaced between the pieces of a split batch")
+    return join(replies, pieces)
 
 
 async def _send(

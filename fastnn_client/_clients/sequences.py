@@ -208,7 +208,8 @@ class _StepResponses:
             while (reply := await replies.read(deadline)) is not None:
                 if reply.outputs:
                     self._version = reply.version
-                    return step.prepared.finish(reply)
+                    spec = await step.replica.confirm(step.message, reply.version, deadline)
+                    return step.prepared.finish(reply._replace(spec=spec))
         except BaseException as error:
             self._give_up(error)
             raise

@@ -53,7 +53,11 @@ class AsyncServer:
 
     async def load(self, model: str, timeout: float | None = None) -> None:
         query = Query("RepositoryModelLoad", {"model_name": check_model_name(model)})
-        await self._ask_each(query, self._deadline(timeout), skip_dead=False)
+        try:
+            await self._ask_each(query, self._deadline(timeout), skip_dead=False)
+        finally:
+            for replica in self._session().replicas.members:
+                replica.doubt()
 
     async def unload(self, model: str) -> None:
         query = Query("RepositoryModelUnload", {"model_name": check_model_name(model)})

@@ -12,7 +12,9 @@ from fastnn_client._clients.recovery import Recovery
 from fastnn_client._clients.settings import Settings
 from fastnn_client._errors import FastNNError
 from fastnn_client._protocol.endpoint import Endpoint
+from fastnn_client._protocol.messages import Reply
 from fastnn_client._protocol.served_model import ServedModel
+from fastnn_client._protocol.spec import ModelSpec
 from fastnn_client._transports.deadline import AnswerLog, Cancellation, Deadline
 from fastnn_client._transports.interface import Transport
 from fastnn_client._transports.opening import open_transport
@@ -25,6 +27,7 @@ from fastnn_client._transports.watchdog import Watchdog
 _Result = TypeVar("_Result")
 
 _SECONDS_TO_NOTICE_CLOSE = 0.5
+_REMEMBERED_MODELS = 32
 
 
 class Session:
@@ -41,11 +44,13 @@ class Session:
         self.process = os.getpid()
         self.closing = Cancellation()
         opener = partial(_open, settings, io)
-        members = [Replica(endpoint, opener, io) for endpoint in settings.endpoints]
-        self.replicas = Replicas(
-            members, settings.model_name, settings.model_version, io, self.closing
+        model, is_alone = (
+            (settings.model_name, settings.model_version),
+            len(settings.endpoints) == 1,
         )
-        can_resend = len(members) > 1 and settings.retries != 0
+        members = [Replica(one, model, opener, io, is_alone=is_alone) for one in settings.endpoints]
+        self.replicas = Replicas(members, io, self.closing)
+        can_resend = not is_alone and settings.retries != 0
         self.watchdog = Watchdog(self.replicas, io, self.closing) if can_resend else None
         self.answers = AnswerLog()
         self.log = settings.request_log()
@@ -53,6 +58,8 @@ class Session:
         self.binder: Binder | None = None
         self.closed = self.was_reached = False
         self.next_warning = 0.0
+        # By a spec's identity, as comparing two may mean comparing megabytes.
+        self._models: dict[tuple[int, str], tuple[ModelSpec, ServedModel]] = {}
 
     def deadline(self, seconds: float, cancellation: Cancellation | None = None) -> Deadline:
         """The deadline of a request that may have to wait behind others of this client."""
@@ -60,7 +67,9 @@ class Session:
 
     def learn(self, description: Description) -> Binder:
         binder = self.binder
-        if binder is None or binder.spec != description.spec:
+        if binder is None or (
+            binder.spec is not description.spec and binder.spec != description.spec
+        ):
             names = self.settings.input_names, self.settings.output_names
             binder = Binder(description.spec, *names)
         self.description, self.binder, self.was_reached = description, binder, True
@@ -81,10 +90,31 @@ class Session:
         return "".join(binder.spec.versions[-1:])
 
     async def pin_model(self, deadline: Deadline) -> ServedModel:
-        """The model that would answer now."""
-        spec, settings = (await self.describe(deadline)).spec, self.settings
-        version = settings.model_version or "".join(spec.versions[-1:])
-        return ServedModel(spec, version, settings.input_names, settings.output_names)
+        """The model that would answer now. It is the same object until the model changes."""
+        description = await self._retrying(self.replicas.describe, deadline)
+        self.learn(description)
+        newest = "".join(description.spec.versions[-1:])
+        return self._model(description.spec, self.settings.model_version or newest)
+
+    def model_of(self, reply: Reply) -> ServedModel | None:
+        """The model that gave a reply, if its server describes that version."""
+        spec, members = reply.spec, self.replicas.members
+        latest = members[0].description
+        if latest is not self.description and latest is not None and len(members) == 1:
+            self.learn(latest)
+        if spec is None or (spec.versions and reply.version not in spec.versions):
+            return None
+        version = reply.version if spec.versions else ""
+        return self._model(spec, self.settings.model_version or version)
+
+    def _model(self, spec: ModelSpec, version: str) -> ServedModel:
+        if (known := self._models.get((id(spec), version))) is None:
+            made = ServedModel(spec, version, self.settings.input_names, self.settings.output_names)
+            model = next((old for _, old in list(self._models.values()) if old == made), made)
+            if len(self._models) >= _REMEMBERED_MODELS:
+                self._models.clear()
+            known = self._models[id(spec), version] = spec, model
+        return known[1]
 
     async def sleep(self, seconds: float, deadline: Deadline) -> None:
         """Raises if the call is cancelled or the client closed meanwhile."""

@@ -1,10 +1,15 @@
 """A model's metadata and config as one `ModelSpec`."""
 
+import contextlib
+import hashlib
+import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
-from fastnn_client._errors import ProtocolError
-from fastnn_client._protocol.spec import ModelSpec, TensorSpec
+from fastnn_client._errors import InputError, ProtocolError
+from fastnn_client._protocol.served_model import read_record
+from fastnn_client._protocol.spec import Export, ModelSpec, TensorSpec
 
 
 def read_spec(name: str, metadata: dict[str, Any], config: dict[str, Any] | None) -> ModelSpec:
@@ -13,9 +18,11 @@ def read_spec(name: str, metadata: dict[str, Any], config: dict[str, Any] | None
     try:
         batching = shown.get("sequence_batching")
         groups = shown.get("instance_group", ())
+        versions = read_versions(metadata)
+        parameters = {k: v.get("string_value", "") for k, v in shown.get("parameters", {}).items()}
         return ModelSpec(
             name=name,
-            versions=read_versions(metadata),
+            versions=versions,
             platform=str(metadata.get("platform") or ""),
             inputs=_tensors(metadata["inputs"], shown.get("input", ())),
             outputs=_tensors(metadata["outputs"], shown.get("output", ())),
@@ -25,11 +32,8 @@ def read_spec(name: str, metadata: dict[str, Any], config: dict[str, Any] | None
             stateful=batching is not None and not batching.get("iterative_sequence"),
             instances=sum(int(g.get("count", 1)) * (len(g.get("gpus", ())) or 1) for g in groups)
             or 1,
-            _parameters=tuple(
-                sorted(
-                    (k, v.get("string_value", "")) for k, v in shown.get("parameters", {}).items()
-                )
-            ),
+            _parameters=tuple(sorted(parameters.items())),
+            _exports=_exports(parameters, versions),
             _sequence_id_type=_sequence_id_type(batching or {}),
         )
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
@@ -43,6 +47,17 @@ def read_versions(metadata: dict[str, Any]) -> tuple[str, ...]:
         raise ProtocolError(f"a model's versions are malformed: {str(versions)[:300]}")
     # Triton numbers them. Other servers have names, such as v0.10.1, whose numbers count too.
     return tuple(sorted(map(str, versions), key=lambda v: re.sub(r"\d+", _padded, v)))
+
+
+def _exports(parameters: Mapping[str, str], versions: tuple[str, ...]) -> dict[str, Export]:
+    """For the versions that record their weights."""
+    exports = {}
+    for version in versions:
+        with contextlib.suppress(InputError):  # a damaged record is no reason to refuse a request
+            if (record := read_record(parameters, version)).weights:
+                reading = json.dumps([record.tokenizer, record.settings], sort_keys=True).encode()
+                exports[version] = Export(record.weights, hashlib.sha256(reading).hexdigest())
+    return exports
 
 
 def _padded(number: re.Match[str]) -> str:

@@ -19,6 +19,8 @@ def decode_answer(query: Query, raw: bytes) -> Answer:
         response = getattr(service_pb2, f"{query.method}Response").FromString(raw)
     except DecodeError as error:
         raise ProtocolError(f"the answer to {query.method} is malformed: {error}") from None
+    if query.known is not None and response == query.known.native:  # maps come in any order
+        return query.known
     plain = _plain(response)
     if query.method == "ModelConfig":
         plain = plain.get("config", {})

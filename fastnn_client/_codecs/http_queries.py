@@ -52,10 +52,12 @@ def is_answer(query: Query, status: int) -> bool:
 def decode_answer(query: Query, status: int, body: bytes) -> Answer:
     if query.method in _FLAGS:
         return Answer({_FLAGS[query.method]: status == 200}, status == 200)
+    if query.known is not None and body == query.known.raw:
+        return query.known
     native = read_json(body or b"{}")
     key = _LISTS.get(query.method)
     if key and isinstance(native, list) and all(isinstance(entry, dict) for entry in native):
         return Answer({key: native}, native)
     if key or not isinstance(native, dict):
         raise ProtocolError(f"the answer to {query.method} is malformed: {str(native)[:300]!r}")
-    return Answer(native, native)
+    return Answer(native, native, body)

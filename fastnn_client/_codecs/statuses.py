@@ -54,6 +54,7 @@ _PROXY_GAVE_UP = re.compile(
     r"|reset reason: (?!(local |remote )?connection (failure|timeout)|overflow)",
     re.IGNORECASE,
 )
+_BUSY = re.compile(r"maximum queue size|Request timeout expired|status:? 429")
 _UNKNOWN_MODEL = re.compile(
     r"Request for unknown model: .*(is not found|no available versions)"
     r"|Model .* not found|Model with name .* does not exist"  # MLServer's words, and KServe's
@@ -74,6 +75,7 @@ def http_error(status: int, body: bytes, retry_after: bytes | None = None) -> Fa
         error = kind(f"HTTP {status} with {excerpt(body)}{hint}")
     if isinstance(error, Unavailable):
         error.may_have_run = status in _GATEWAY_FAILURES or bool(_PROXY_GAVE_UP.search(str(error)))
+        error._is_busy = status == 429 or bool(_BUSY.search(str(error)))
         error.retry_after = _seconds((retry_after or b"").decode("latin-1"))
     return error
 
@@ -98,6 +100,7 @@ def grpc_error(
     error = _refined(kind, details or code)
     if isinstance(error, Unavailable):
         error.may_have_run, error.retry_after = bool(_PROXY_GAVE_UP.search(details)), wait
+        error._is_busy = code == "RESOURCE_EXHAUSTED" or bool(_BUSY.search(details))
     return error
 
 

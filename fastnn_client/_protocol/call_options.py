@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any, NamedTuple, TypedDict
 
 from fastnn_client._errors import InputError
+from fastnn_client._protocol.served_model import ServedModel
 
 Parameter = bool | int | float | str
 Parameters = Mapping[str, Parameter]
@@ -41,6 +42,10 @@ class Call(NamedTuple):
     version: str = ""
     binary: bool = True
     weights: str = ""
+
+    def pinned_to(self, model: ServedModel) -> "Call":
+        """This call, which only that version with those weights may answer."""
+        return self._replace(version=model.model_version, weights=model.record.weights or "")
 
     def with_options(self, options: Mapping[str, Any]) -> "Call":
         """This call, with a caller's `CallOptions` in place of its own."""

@@ -42,24 +42,33 @@ class Request(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """One response of a model. Its arrays are writable and share memory with nothing else."""
+    """One response of a model. Its arrays are writable and share memory with nothing else.
+
+    `spec` is the description that its server gives of the model, once that has been confirmed.
+    """
 
     model: str
     version: str
     outputs: tuple[Tensor, ...]
     parameters: Parameters = NOTHING
     binary: bool = True
-
-
-class Query(NamedTuple):
-    """A call to the control plane, by the name and fields of its gRPC method."""
-
-    method: str
-    fields: Mapping[str, Any] = NOTHING
+    spec: ModelSpec | None = None
 
 
 class Answer(NamedTuple):
-    """What a query gave: as plain data, and as the type that tritonclient would return."""
+    """What a query gave: as plain data, as the type that tritonclient would return, and raw."""
 
     plain: dict[str, Any]
     native: Any
+    raw: bytes = b""
+
+
+class Query(NamedTuple):
+    """A call to the control plane, by the name and fields of its gRPC method.
+
+    `known` is an earlier answer, which is returned as it is if the server says the same again.
+    """
+
+    method: str
+    fields: Mapping[str, Any] = NOTHING
+    known: Answer | None = None

@@ -1,6 +1,7 @@
 """What a request gives back."""
 
 from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,12 @@ import torch
 from fastnn_client._errors import FastNNError
 from fastnn_client._protocol.datatypes import Array
 from fastnn_client._protocol.messages import Reply
-from fastnn_client._protocol.served_model import ServedModel
+from fastnn_client._protocol.served_model import (
+    VERSION_PARAMETER_PREFIX,
+    ServedModel,
+    VersionRecord,
+)
+from fastnn_client._protocol.spec import Export
 
 Renderer = Callable[[Reply, bool], Any]
 
@@ -81,11 +87,12 @@ class Outputs(Mapping[str, Any]):
                 tensor if self._held(tensor.name) is None else tensor._replace(array=_IN_TENSOR)
                 for tensor in reply.outputs
             )
-            reply = reply._replace(outputs=outputs, parameters=dict(reply.parameters))
-        return {name: getattr(self, name) for name in self.__slots__} | {"_reply": reply}
+            reply = reply._replace(outputs=outputs, parameters=dict(reply.parameters), spec=None)
+        state = {name: getattr(self, name) for name in self.__slots__}
+        return state | {"_reply": reply, "_model": self._model and _with_weights_alone(self._model)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._names = {}  # version 0.1 saved none
+        self._model = None
         for name, value in state.items():
             setattr(self, name, value)
 
@@ -138,7 +145,11 @@ class Outputs(Mapping[str, Any]):
 
 
 def outputs_from(
-    reply: Reply, names: Mapping[str, str], seconds: float, render: Renderer
+    reply: Reply,
+    model: ServedModel | None,
+    names: Mapping[str, str],
+    seconds: float,
+    render: Renderer,
 ) -> Outputs:
     """Wrap a reply's arrays without copying. `names` maps the model's names to the user's."""
     arrived = {}
@@ -153,6 +164,14 @@ def outputs_from(
     declared = {mine: arrived.pop(name) for name, mine in names.items() if name in arrived}
     outputs._tensors = declared | arrived if arrived else declared
     outputs._reply, outputs._names, outputs._render = reply, names, render
-    outputs._model = None
+    outputs._model = model
     outputs.model_version, outputs.request_seconds = reply.version, seconds
     return outputs
+
+
+def _with_weights_alone(model: ServedModel) -> ServedModel:
+    """Enough to tell the model from another. Its whole config may hold megabytes."""
+    spec, version = model.spec, model.model_version
+    record = VersionRecord(weights=spec._exports.get(version, Export()).weights)
+    parameters = ((VERSION_PARAMETER_PREFIX + version, record.to_json()),)
+    return replace(model, spec=replace(spec, _parameters=parameters))

@@ -3,6 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
+from typing import NamedTuple
+
+
+class Export(NamedTuple):
+    """What tells two exports apart: digests of their weights, and of their tokenizer and labels."""
+
+    weights: str = ""
+    reading: str = ""
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,7 @@ class ModelSpec:
     instances: int = 1
     _parameters: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     _sequence_id_type: str = field(default="UINT64", repr=False)
+    _exports: Mapping[str, Export] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def config_known(self) -> bool:

@@ -24,6 +24,10 @@ class GrpcTransport:
         self._headers = headers
         self._channel = channel
 
+    @property
+    def connections_made(self) -> int:
+        return self._channel.connections_made
+
     async def infer(self, request: Request, deadline: Deadline) -> Reply:
         message = await self._call("ModelInfer", self._encode(request), deadline)
         return codec.decode_reply(message, request.placed_outputs)

@@ -19,7 +19,7 @@ from fastnn_client._protocol.arguments import HeaderList
 from fastnn_client._protocol.endpoint import Endpoint
 from fastnn_client._transports.deadline import CONNECT_SECONDS, Cancellation, Deadline
 from fastnn_client._transports.grpc_calls import GRACE_SECONDS, Call, CallFailed
-from fastnn_client._transports.grpc_connections import Body, Connection
+from fastnn_client._transports.grpc_connections import Body, Connection, Count
 from fastnn_client._transports.grpc_monitor import monitor
 from fastnn_client._transports.tls import pem_files
 
@@ -86,10 +86,15 @@ class Channel(ABC):
     def __init__(self, endpoint: Endpoint) -> None:
         self._connections: dict[str, Connection] = {}
         self.keeps_idle_connection = False
+        self._connects = Count()
         self.service = f"{endpoint.base_path}/inference.GRPCInferenceService/"
         self._connect = _connector(endpoint)
         self._replacing = threading.Lock()
         self._closed = False
+
+    @property
+    def connections_made(self) -> int:
+        return self._connects.value
 
     @abstractmethod
     async def call(self, path: str, body: Body, headers: HeaderList, deadline: Deadline) -> bytes:
@@ -143,7 +148,7 @@ class Channel(ABC):
     def _replace(self, old: Connection | None) -> Connection:
         if old:
             old.close("it was idle for too long")
-        return Connection(self._connect, self.service + "ServerLive", old)
+        return Connection(self._connect, self.service + "ServerLive", self._connects, old)
 
 
 class BlockingChannel(Channel):

@@ -18,6 +18,7 @@ from fastnn_client._transports.grpc_monitor import in_background, monitor
 
 Body = list[Buffer]  # a message's parts
 
+_READY = grpc.ChannelConnectivity.READY.value[0]
 _LINGER_SECONDS = 0.05
 
 _SILENT_SECONDS = 1.0  # before a connection that owes an answer is probed
@@ -28,14 +29,22 @@ _SLOWEST_BYTES_PER_SECOND = 100_000  # a probe waits behind the requests that ar
 _FEWEST_STREAMS = 100  # with more calls than this, a proxy may be making the probe wait its turn
 
 
+class Count:
+    value = 0
+
+
 class Connection:
     def __init__(
-        self, connect: Callable[[], Any], probe_path: str, replaced: "Connection | None"
+        self,
+        connect: Callable[[], Any],
+        probe_path: str,
+        connects: Count,
+        replaced: "Connection | None",
     ) -> None:
         self.calls: set[Call] = set()
         self.used_at = monotonic()
         self.ending = ""  # why it takes no more calls
-        self._connect, self._probe_path = connect, probe_path
+        self._connect, self._probe_path, self._connects = connect, probe_path, connects
         self._probe_seconds: float = replaced._probe_seconds if replaced else _PROBE_SECONDS
         monitor.wait_out_fork()
         self._channel = connect()
@@ -128,7 +137,13 @@ class Connection:
     def _cancel_times(self) -> list[float]:
         return [call.cancel_at for call in self.calls.copy() if call.cancel_at is not None]
 
+    def _count_connect(self) -> None:
+        """grpcio reconnects without a word, and its public way to tell polls on a thread."""
+        if self._channel._channel.check_connectivity_state(False) != _READY:
+            self._connects.value += 1
+
     def _unary(self, path: str) -> Any:
+        self._count_connect()
         if path not in self._methods:
             self._methods[path] = self._channel.unary_unary(path)
         return self._methods[path]
@@ -184,6 +199,7 @@ class Connection:
     def _read(self, call: Call, path: str, body: Body, headers: HeaderList, unary: bool) -> None:
         last: bytes | Exception | None = None
         try:
+            self._count_connect()
             call.rpc = rpc = self._channel.unary_stream(path)(b"".join(body), None, headers)
             if unary:
                 last = b"".join(rpc)

@@ -34,6 +34,10 @@ class HttpTransport:
         self._headers = headers
         self._takes_binary: bool | None = None
 
+    @property
+    def connections_made(self) -> int:
+        return self.pool.connections_made
+
     async def infer(self, request: Request, deadline: Deadline) -> Reply:
         if "sequence_id" in request.call.parameters:  # a new connection may lead to another server
             self.pool.keeps_idle_connections = True

@@ -44,6 +44,7 @@ class ConnectionPool:
 
     def __init__(self, endpoint: Endpoint, blocks: bool) -> None:
         self.keeps_idle_connections = False
+        self.connections_made = 0
         self._endpoint, self._blocks = endpoint, blocks
         self._context = ssl_context(endpoint.tls) if endpoint.tls else None
         self._idle: deque[tuple[Socket, float]] = deque()
@@ -143,11 +144,13 @@ class ConnectionPool:
         kind = BlockingSocket if self._blocks else AsyncSocket
         step = deadline.within(CONNECT_SECONDS)
         try:
-            return await kind.connect(self._endpoint, self._context, step)
+            socket = await kind.connect(self._endpoint, self._context, step)
         except OSError as error:
             if isinstance(error, RequestTimeout) and step is deadline:
                 deadline.remaining()  # raises, unless the deadline has moved meanwhile
             raise ConnectError(f"cannot connect to {self._endpoint}: {error}") from None
+        self.connections_made += 1
+        return socket
 
 
 def _discard(socket: Socket) -> None:

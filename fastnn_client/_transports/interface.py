@@ -17,6 +17,10 @@ class Replies(Protocol):
 
 
 class Transport(Protocol):
+    @property
+    def connections_made(self) -> int:
+        """How often it has connected. Each time, another server may have taken the address."""
+
     async def infer(self, request: Request, deadline: Deadline) -> Reply: ...
 
     async def stream(self, request: Request, deadline: Deadline) -> Replies: ...

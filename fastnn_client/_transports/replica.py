@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fastnn_client._codecs.descriptions import read_spec, read_versions
 from fastnn_client._errors import (
@@ -15,23 +15,27 @@ from fastnn_client._errors import (
     FastNNError,
     InputError,
     InvalidRequest,
+    ModelChanged,
     ModelNotFound,
     ProtocolError,
     RequestTimeout,
+    ServerError,
     TransportError,
     Unavailable,
 )
 from fastnn_client._protocol.endpoint import Endpoint
 from fastnn_client._protocol.messages import Answer, Query, Reply, Request
 from fastnn_client._protocol.outputs import Renderer
-from fastnn_client._protocol.spec import ModelSpec
+from fastnn_client._protocol.spec import Export, ModelSpec
 from fastnn_client._transports.deadline import Deadline
 from fastnn_client._transports.interface import Replies, Transport
 from fastnn_client._transports.opening import diagnose, find_protocol, response_renderer
-from fastnn_client._transports.retrying import proxy_gave_up
+from fastnn_client._transports.retrying import may_hide_restart, pause_before_retry, proxy_gave_up
 from fastnn_client._transports.waiting import IOMode
 
 _LONGEST_BACKOFF = 5.0
+_POLL_SECONDS = 0.003
+_NO_EXPORT = Export()
 _USE_STREAM = "use client.stream(), or a sequence's stream()"
 # Triton can restrict the config call, and other servers of the protocol lack it.
 _NO_CONFIG = (AccessDenied, InvalidRequest, ModelNotFound, ProtocolError)
@@ -41,15 +45,20 @@ class Description(NamedTuple):
     """A model's spec, with its metadata, config and responses in tritonclient's types."""
 
     spec: ModelSpec
-    metadata: Any
-    config: Any
+    metadata: Answer
+    config: Answer | None
     render_response: Renderer
 
 
 class Replica:
     """A server, and what `Replicas` knows of its health.
 
+    Args:
+        model: The model's name, and the version that the client names, if any.
+        is_alone: Whether there is no other replica, whose weights it would have to match.
+
     Attributes:
+        description: The model as this server last described it.
         in_flight: This client's requests that it holds.
         healthy: Whether it has been seen to serve the signature in use since it last failed.
         failure: Why it is backed off, until it answers a request or a check.
@@ -59,15 +68,26 @@ class Replica:
     """
 
     def __init__(
-        self, endpoint: Endpoint, open_transport: Callable[[Endpoint], Transport], io: IOMode
+        self,
+        endpoint: Endpoint,
+        model: tuple[str, str],
+        open_transport: Callable[[Endpoint], Transport],
+        io: IOMode,
+        *,
+        is_alone: bool,
     ) -> None:
         self.endpoint = endpoint
+        self.description: Description | None = None
         self.in_flight = 0
         self.healthy = False
         self.failure: FastNNError | None = None
         self.backoff_ends = self.retry_after_ends = self.answered_at = 0.0
+        (self._name, self._version), self._is_alone = model, is_alone
         self._failures = 0
-        self._was_reached = False
+        self._was_reached = self._is_confirming = False
+        self._doubts = 0
+        self._described_at = (0, 0)  # the doubts and connections that the description has seen
+        self._unlisted: set[str] = set()  # versions that answer, though no description has them
         self._open, self._io = open_transport, io
         self._transport: Transport | None = None
         self._opening = threading.Lock()
@@ -83,6 +103,78 @@ class Replica:
 
     async def infer(self, request: Request, deadline: Deadline) -> Reply:
         """One attempt that expects one response, whatever kind of model the server holds."""
+        try:
+            reply = await self._infer(request, deadline)
+        except ServerError as error:
+            if request.call.weights and not isinstance(error, Unavailable | ModelNotFound):
+                with contextlib.suppress(Unavailable, RequestTimeout):  # other weights explain it
+                    await self.confirm(request, request.call.version, deadline)
+            raise
+        return reply._replace(spec=await self.confirm(request, reply.version, deadline))
+
+    async def confirm(self, request: Request, version: str, deadline: Deadline) -> ModelSpec:
+        """The description of the model that has just answered. Raises if it is the wrong one.
+
+        A reply names only its version. So the model is described again, before the reply is
+        trusted, whenever the server or the model may have been replaced since the last time.
+        """
+        version = version or request.call.version
+        spec = self.description.spec if self.description else request.spec
+        is_new = version and spec.versions and version not in spec.versions
+        if (is_new and version not in self._unlisted) or self._is_another(spec, request, version):
+            self.doubt()
+        needed = self._doubts, self._connections_made() if spec._exports else 0
+        while needed[0] > self._described_at[0] or needed[1] > self._described_at[1]:
+            await self._describe_for_reply(deadline)
+        spec = self.description.spec if self.description else request.spec
+        if is_new and version not in spec.versions:
+            self._unlisted.add(version)
+        if self._is_another(spec, request, version):
+            raise ModelChanged(
+                f"version {version} of model {self._name!r} at {self.endpoint} is now another "
+                "export than this call began with, and their answers cannot be mixed. Run it "
+                "again, and give new weights a new version number"
+            )
+        return spec
+
+    def doubt(self) -> None:
+        """Trust no reply until the model has been described again."""
+        self._doubts += 1
+
+    def _is_another(self, spec: ModelSpec, request: Request, version: str) -> bool:
+        export = spec._exports.get(version, _NO_EXPORT)
+        if request.call.weights and request.call.weights != export.weights:
+            return True
+        is_compared = not self._is_alone and version in request.spec.versions
+        return is_compared and export != request.spec._exports.get(version, _NO_EXPORT)
+
+    def _connections_made(self) -> int:
+        return self._transport.connections_made if self._transport else 0
+
+    async def _describe_for_reply(self, deadline: Deadline) -> None:
+        """Many replies may wait for one description, which may hold megabytes."""
+        deadline.check_cancelled()
+        if self._is_confirming:
+            return await self._io.sleep(
+                min(_POLL_SECONDS, deadline.remaining()), deadline.cancellation
+            )
+        try:
+            self._is_confirming = True
+            await self.describe(deadline)
+        except RequestTimeout:
+            raise
+        except FastNNError as error:
+            if isinstance(error, Unavailable) and error._is_busy:
+                pause = pause_before_retry(1, None, deadline.left(), error.retry_after)
+                if pause is not None:
+                    return await self._io.sleep(pause, deadline.cancellation)
+            lost = Unavailable(f"an answer came, but not which model gave it: {error}")
+            lost.may_have_run = True
+            raise lost from None
+        finally:
+            self._is_confirming = False
+
+    async def _infer(self, request: Request, deadline: Deadline) -> Reply:
         transport = self._transport or await self.reach(deadline)
         if not request.spec.decoupled:
             try:
@@ -112,6 +204,8 @@ class Replica:
         try:
             answer = await (await self.reach(deadline)).ask(query, deadline)
         except (TransportError, ProtocolError, InvalidRequest, Unavailable) as error:
+            if may_hide_restart(error):
+                self.doubt()
             asks_to_wait = isinstance(error, Unavailable) and error.retry_after is not None
             if not (self._was_reached or asks_to_wait or isinstance(error, RequestTimeout)):
                 if advice := await diagnose(self.endpoint, self._io):
@@ -132,19 +226,51 @@ class Replica:
         self.answered_at = monotonic()
         return True
 
-    async def describe(self, name: str, version: str, deadline: Deadline) -> Description:
-        fields = {"name": name, "version": version}
+    async def describe(self, deadline: Deadline) -> Description:
+        """Ask the server. Where nothing has changed, the last description itself is returned."""
+        began = self._doubts, self._connections_made()
+        known = self.description
+        if known is None or not await self._still_holds(known, deadline):
+            metadata = await self._read_metadata(deadline)
+            began = self._doubts, self._connections_made()  # that call may have had to connect
+            known = await self._read_description(metadata, deadline)
+        if began >= self._described_at:  # else a later one was quicker
+            self.description, self._described_at = known, began
+        return known
+
+    async def _still_holds(self, known: Description, deadline: Deadline) -> bool:
+        """One round trip, unless the model's policy lets a new version load beside the old."""
+        newest = "".join(known.spec.versions[-1:])
+        questions = []
+        if known.config is not None:
+            fields = {"name": self._name, "version": self._version or newest}
+            questions.append(Query("ModelConfig", fields, known.config))
+        if known.config is None or not (self._version or _keeps_one_version(known)):
+            fields = {"name": self._name, "version": self._version}
+            questions.append(Query("ModelMetadata", fields, known.metadata))
         try:
-            metadata = await self._read(Query("ModelMetadata", fields), deadline)
+            return all([await self._read(query, deadline) is query.known for query in questions])
+        except ServerError as error:
+            if isinstance(error, Unavailable) and "is not at ready state" not in str(error):
+                raise
+            return False
+
+    async def _read_metadata(self, deadline: Deadline) -> Answer:
+        fields = {"name": self._name, "version": self._version}
+        try:
+            return await self._read(Query("ModelMetadata", fields), deadline)
         except ModelNotFound as error:
             raise ModelNotFound(f"{error}{await self._list_models(deadline)}") from None
+
+    async def _read_description(self, metadata: Answer, deadline: Deadline) -> Description:
+        fields = {"name": self._name, "version": self._version}
         try:
             config = await self._read(Query("ModelConfig", fields), deadline)
         except _NO_CONFIG as error:
             if isinstance(error, ModelNotFound) and "unknown model" in str(error):
                 raise  # Triton's words: it has just unloaded the model
             config = None
-        spec = read_spec(name, metadata.plain, config and config.plain)
+        spec = read_spec(self._name, metadata.plain, config and config.plain)
         # An ensemble's own config does not show that a step takes sequences.
         for step in _ensemble_steps(config):
             with contextlib.suppress(*_NO_CONFIG):
@@ -154,11 +280,10 @@ class Replica:
                 inner = read_spec(step, {"inputs": [], "outputs": []}, shown.plain)
                 if inner.stateful:
                     spec = replace(spec, stateful=True, _sequence_id_type=inner._sequence_id_type)
-        render = response_renderer(self.endpoint)
-        return Description(spec, metadata.native, config and config.native, render)
+        return Description(spec, metadata, config, response_renderer(self.endpoint))
 
-    async def versions(self, name: str, deadline: Deadline) -> tuple[str, ...]:
-        metadata = await self._read(Query("ModelMetadata", {"name": name}), deadline)
+    async def versions(self, deadline: Deadline) -> tuple[str, ...]:
+        metadata = await self._read(Query("ModelMetadata", {"name": self._name}), deadline)
         return read_versions(metadata.plain)
 
     def back_off(self, error: FastNNError, at_least: float = 0.0) -> None:
@@ -177,7 +302,7 @@ class Replica:
 
     async def _read(self, query: Query, deadline: Deadline) -> Answer:
         """Ask a query that changes nothing. A thousand tasks that ask at once send it once."""
-        key = (self, query.method, *query.fields.values())
+        key = (self, self._doubts, self._connections_made(), query.method, *query.fields.values())
         return await self._io.share(key, partial(self.ask, query, deadline), deadline)
 
     async def _list_models(self, deadline: Deadline) -> str:
@@ -197,6 +322,12 @@ class Replica:
             }
         )
         return f". {self.endpoint} has {', '.join(names) or 'no models'}"
+
+
+def _keeps_one_version(description: Description) -> bool:
+    """Whether Triton unloads the model's version when it loads a newer one."""
+    policy = description.config and description.config.plain.get("version_policy")
+    return policy == {"latest": {"num_versions": 1}} and len(description.spec.versions) == 1
 
 
 def _ensemble_steps(config: Answer | None) -> set[str]:

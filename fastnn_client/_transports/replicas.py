@@ -12,6 +12,7 @@ from fastnn_client._errors import (
     ConnectError,
     FastNNError,
     InputError,
+    ModelChanged,
     ModelNotFound,
     ProtocolError,
     RequestTimeout,
@@ -22,21 +23,18 @@ from fastnn_client._protocol.endpoint import Endpoint
 from fastnn_client._protocol.spec import ModelSpec
 from fastnn_client._transports.deadline import CONNECT_SECONDS, Cancellation, Deadline
 from fastnn_client._transports.replica import Description, Replica
-from fastnn_client._transports.retrying import is_transient, outcome_unknown
+from fastnn_client._transports.retrying import is_transient, may_hide_restart, outcome_unknown
 from fastnn_client._transports.waiting import IOMode
 
 _log = logging.getLogger("fastnn_client")
 
-_REPLICA_FAULTS = (TransportError, Unavailable, ModelNotFound, ProtocolError)
+_REPLICA_FAULTS = (TransportError, Unavailable, ModelNotFound, ModelChanged, ProtocolError)
 _SECONDS_FOR_VERSIONS = 1.0
 
 
 class Replicas:
-    def __init__(
-        self, members: list[Replica], model: str, version: str, io: IOMode, closing: Cancellation
-    ) -> None:
-        self.members = members
-        self._model, self._version, self._io, self._closing = model, version, io, closing
+    def __init__(self, members: list[Replica], io: IOMode, closing: Cancellation) -> None:
+        self.members, self._io, self._closing = members, io, closing
         self._alone = len(members) == 1
         members[0].healthy = self._alone  # it has no other's signature to match
         self._turn = itertools.count()
@@ -45,7 +43,8 @@ class Replicas:
     async def describe(self, deadline: Deadline) -> Description:
         """The model as every replica that answers describes it."""
         if self._alone:
-            return await self.members[0].describe(self._model, self._version, deadline)
+            _check_not_held(self.members[0])
+            return await self.members[0].describe(deadline)
         found: list[tuple[Replica, Description]] = []
         errors: list[FastNNError] = []
         for replica in sorted(self.members, key=lambda member: member.failure is not None):
@@ -61,8 +60,9 @@ class Replicas:
             chosen = _worth_waiting_for(errors)
             chosen.args = ("no replica answers: " + "; ".join(map(str, errors)),)
             raise chosen
-        for replica, description in found:
-            _check_same(found[0][1].spec, description.spec, replica)
+        for number, (replica, description) in enumerate(found):
+            for _, earlier in found[:number]:
+                _check_same(earlier.spec, description.spec, replica)
             self._mark_healthy(replica)
         return found[0][1]
 
@@ -70,12 +70,12 @@ class Replicas:
         """The model's versions on the first healthy replica that answers, if there is one."""
         if self._alone:
             _check_not_held(self.members[0])
-            return await self.members[0].versions(self._model, deadline)
+            return await self.members[0].versions(deadline)
         for replica in self.members:
             if replica.healthy and replica.failure is None:
                 step = deadline.within(min(_SECONDS_FOR_VERSIONS, deadline.remaining() / 4))
                 try:
-                    return await replica.versions(self._model, step)
+                    return await replica.versions(step)
                 except _REPLICA_FAULTS as error:
                     deadline.check_cancelled()
                     self.mark_failed(replica, error)
@@ -120,6 +120,8 @@ class Replicas:
         return replica
 
     def release(self, replica: Replica, error: BaseException | None = None) -> None:
+        if error is not None and may_hide_restart(error):
+            replica.doubt()
         if not self._alone:
             with self._lock:
                 replica.in_flight -= 1
@@ -202,7 +204,7 @@ class Replicas:
         seconds = min(CONNECT_SECONDS, deadline.remaining() / left)
         step = deadline if left == 1 and seconds < CONNECT_SECONDS else deadline.within(seconds)
         try:
-            return await replica.describe(self._model, self._version, step)
+            return await replica.describe(step)
         except _REPLICA_FAULTS as error:
             deadline.check_cancelled()
             replica.healthy, replica.backoff_ends = False, 0.0
@@ -240,6 +242,13 @@ def _check_same(ours: ModelSpec, theirs: ModelSpec, replica: Replica) -> None:
             f"the replicas serve different signatures of model {ours.name!r}: {replica.endpoint} "
             f"has {_summary(theirs)}, and another has {_summary(ours)}"
         )
+    for version in set(ours.versions) & set(theirs.versions):
+        if ours._exports.get(version) != theirs._exports.get(version):
+            raise InputError(
+                f"the replicas serve different exports as version {version} of model "
+                f"{ours.name!r}: {replica.endpoint} has other weights or labels than another. "
+                "Give each export a version number of its own"
+            )
 
 
 def _summary(spec: ModelSpec) -> str:

@@ -7,6 +7,7 @@ from fastnn_client._errors import (
     FastNNError,
     InputError,
     InvalidRequest,
+    ModelNotFound,
     RequestTimeout,
     ServerError,
     TransportError,
@@ -38,6 +39,13 @@ def never_ran(error: BaseException) -> bool:
 def outcome_unknown(error: BaseException) -> bool:
     """Whether the model may have run, with no word of that from the server itself."""
     return proxy_gave_up(error) or not isinstance(error, ConnectError | InputError | ServerError)
+
+
+def may_hide_restart(error: BaseException | None) -> bool:
+    """Whether the next answer may come from a server or a model that was started since."""
+    if isinstance(error, Unavailable):
+        return not error._is_busy
+    return isinstance(error, TransportError | ModelNotFound)
 
 
 def may_be_stale(error: FastNNError, spec: ModelSpec) -> bool:

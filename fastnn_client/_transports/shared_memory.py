@@ -48,6 +48,10 @@ class SharedMemoryTransport:
         self._lock = threading.Lock()
         self._usable, self._orphans_removed = True, False
 
+    @property
+    def connections_made(self) -> int:
+        return self._inner.connections_made
+
     async def infer(self, request: Request, deadline: Deadline) -> Reply:
         # Outputs that might not fit take the socket in a sequence, whose steps cannot be repeated.
         sizes = self._output_sizes(request, guess=not request.spec.stateful)

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable
+from contextvars import copy_context
 from functools import partial
 from time import monotonic
 
@@ -24,7 +25,7 @@ class Attempt:
         on_overdue: It does, but half the timeout has passed.
     """
 
-    __slots__ = ("began", "deadline", "on_frozen", "on_overdue", "patience", "replica")
+    __slots__ = ("began", "context", "deadline", "on_frozen", "on_overdue", "patience", "replica")
 
     def __init__(
         self,
@@ -36,6 +37,7 @@ class Attempt:
         self.replica, self.deadline, self.began = replica, deadline, monotonic()
         self.patience = min(_SECONDS_BEFORE_PING, deadline.seconds / 5)
         self.on_frozen, self.on_overdue = on_frozen, on_overdue
+        self.context = copy_context()  # the caller's, for a `headers` function that reads it
 
 
 class Watchdog:
@@ -81,10 +83,10 @@ class Watchdog:
                     ping = partial(
                         self._ping, replica, min(_SECONDS_FOR_PING, attempt.deadline.seconds / 5)
                     )
-                    self._io.spawn(ping, self._closing)
+                    attempt.context.run(self._io.spawn, ping, self._closing)
                 if attempt.on_overdue is not None and self._is_overdue(attempt, now):
                     self._attempts.discard(attempt)
-                    attempt.on_overdue()
+                    attempt.context.run(attempt.on_overdue)
             if self._attempts and not self._closing.cancelled:
                 self._tick_after(min(attempt.patience for attempt in self._attempts) / 2)
 
@@ -111,4 +113,4 @@ class Watchdog:
         with self._lock:
             for attempt in [a for a in self._attempts if a.replica is replica]:
                 self._attempts.discard(attempt)
-                attempt.on_frozen()
+                attempt.context.run(attempt.on_frozen)

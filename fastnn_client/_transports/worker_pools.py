@@ -6,6 +6,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
+from contextvars import copy_context
 from queue import SimpleQueue
 from time import monotonic
 from typing import Any, Generic, Protocol, TypeVar
@@ -35,10 +36,11 @@ def start_thread(target: Callable[[], None], stop: Callable[[], None]) -> bool:
 
     def run() -> None:
         try:
-            target()
+            context.run(target)
         finally:
             _threads.pop(thread, None)
 
+    context = copy_context()
     thread = threading.Thread(target=run, name="fastnn", daemon=True)
     _threads[thread] = stop
     try:
@@ -82,10 +84,10 @@ class WorkerPool(Protocol[Result]):
 class _ThreadJob(Generic[Result]):
     """A future on a bare lock, which Ctrl-C cannot leave half taken as it can a `Condition`."""
 
-    __slots__ = ("_error", "_job", "_pending", "_result")
+    __slots__ = ("_context", "_error", "_job", "_pending", "_result")
 
     def __init__(self, job: Job[Result]) -> None:
-        self._job = job
+        self._job, self._context = job, copy_context()
         self._error: BaseException | None = None
         self._pending = threading.Lock()
         self._pending.acquire()
@@ -93,7 +95,7 @@ class _ThreadJob(Generic[Result]):
     def run(self, cancellation: Cancellation) -> None:
         try:
             cancellation.check()
-            self._result: Result = run_blocking(self._job(cancellation))
+            self._result: Result = self._context.run(run_blocking, self._job(cancellation))
         except BaseException as error:
             self._error = error
         del self._job  # and its batch

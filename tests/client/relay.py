@@ -31,6 +31,12 @@ class Relay:
         for end in self._open.copy():
             _cut(end)
 
+    def lead_to(self, url: str) -> None:
+        """Cut the open connections, and take new ones to another server."""
+        self._upstream = "127.0.0.1", int(url.rpartition(":")[2])
+        for end in self._open.copy():
+            _cut(end)
+
     def close(self) -> None:
         self.go_down()
         _cut(self._listener)

@@ -1,3 +1,4 @@
+import contextvars
 import copy
 import itertools
 import json
@@ -137,6 +138,18 @@ def test_map_runs_requests_together(connect, zoo, tmp_path):
     plan = {"count": 1, "pause": 0.5, "journal": str(journal)}
     assert len(list(connect(zoo, "ticker").map([1, 2, 3], concurrency=3, parameters=plan))) == 3
     assert journal.read_text().split() == ["started"] * 3 + ["ended"] * 3
+
+
+def test_every_way_of_sending_carries_the_callers_context(url):
+    tenant, seen = contextvars.ContextVar("tenant", default="nobody"), []
+    with FastNNClient(url, "rows", headers=lambda: seen.append(tenant.get()) or {}) as client:
+        for name in ("alice", "bob"):  # the second finds the threads of the first
+            tenant.set(name)
+            seen.clear()
+            client.request(torch.ones(9, 1))
+            client.submit(X).result()
+            list(client.map([X, X]))
+            assert set(seen) == {name}
 
 
 def test_map_takes_a_dataloader(connect, zoo):
