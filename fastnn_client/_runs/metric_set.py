@@ -1,7 +1,7 @@
 """The metrics of one evaluation."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 
 from fastnn_client._errors import InputError
 from fastnn_client._reports.report import Against
-from fastnn_client.metrics import Metric
+from fastnn_client.metrics import ClassificationScores, Metric, TensorScores
 from fastnn_client.metrics.base import BuiltInMetric, ClassScores
 from fastnn_client.metrics.intervals import TAIL, Estimate, Interval, interval, paired_interval
 
@@ -61,12 +61,19 @@ class MetricSet:
             if name in built_in and built_in[name].scores[key].lower_is_better
         )
 
-    def update(self, predictions: Any, targets: Any) -> None:
+    def update(
+        self, predictions: Any, targets: Any, tokens_by_example: Sequence[int] | None = None
+    ) -> None:
+        """`tokens_by_example` goes only to the metrics that take it, for their intervals."""
         self._scores = self._estimates = None
         for metric in {id(metric): metric for metric in self._metrics.values()}.values():
             device = getattr(metric, "device", None)
+            inputs = _moved(predictions, device), _moved(targets, device)
+            if tokens_by_example and isinstance(metric, ClassificationScores | TensorScores):
+                metric.update(*inputs, tokens_by_example)
+                continue
             with _alone(metric):
-                metric.update(_moved(predictions, device), _moved(targets, device))
+                metric.update(*inputs)
 
     def compute(self) -> dict[str, Any]:
         scores = self._computed()
@@ -82,15 +89,21 @@ class MetricSet:
         found = (metric.per_class() for metric in self._built_in().values())
         return tuple(next(filter(None, found), ()))
 
-    def notes(self) -> tuple[str, ...]:
-        """What the built-in metrics say about how they scored."""
-        said = (note for metric in self._built_in().values() for note in metric.notes())
+    def notes(self, other: "MetricSet | None" = None) -> tuple[str, ...]:
+        """What the built-in metrics say about how they scored, also in a comparison to `other`."""
+        said = [note for metric in self._built_in().values() for note in metric.notes()]
+        if other:
+            said += [f"For the other model: {note}" for note in other.notes() if note not in said]
+            said += [
+                f"{name} gets no verdict, as the two models split the texts into other tokens."
+                for name, (ours, theirs) in self._pairs(other).items()
+                if ours.unit != theirs.unit
+            ]
         return tuple(dict.fromkeys(said))
 
     def against(self, other: "MetricSet") -> Against:
         """How these scores differ from `other`'s, which saw the same examples in the same order."""
-        ours, theirs, others = self.compute(), other.compute(), other._estimated()
-        pairs = {n: (own, others[n]) for n, own in self._estimated().items() if n in others}
+        ours, theirs, pairs = self.compute(), other.compute(), self._pairs(other)
         intervals = {n: ends for n, pair in pairs.items() if (ends := paired_interval(*pair))}
         # Each score is one more chance of a false alarm, so the scores share the allowance.
         tail = min(TAIL, _FALSE_ALARMS / max(len(intervals), 1))
@@ -109,6 +122,10 @@ class MetricSet:
             better=tuple(name for name in strict if name in (fell if name in lower else rose)),
             worse=tuple(name for name in strict if name in (rose if name in lower else fell)),
         )
+
+    def _pairs(self, other: "MetricSet") -> dict[str, tuple[Estimate, Estimate]]:
+        ours, theirs = self._estimated(), other._estimated()
+        return {name: (own, theirs[name]) for name, own in ours.items() if name in theirs}
 
     def _built_in(self) -> dict[str, BuiltInMetric]:
         return {name: m for name, m in self._metrics.items() if isinstance(m, BuiltInMetric)}

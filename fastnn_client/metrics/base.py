@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,6 +16,16 @@ Integers = NDArray[np.int64]
 
 _MOST_GROUPS, _FEWEST_GROUPS = 1024, 32
 _MOST_SUMS = 2**20  # wide statistics get fewer groups, to stay near this many numbers
+
+
+class Metric(Protocol):
+    """Anything with torchmetrics' `update` and `compute`."""
+
+    def update(self, predictions: Any, targets: Any, /) -> None:
+        """Take in some predictions and their targets."""
+
+    def compute(self) -> Any:
+        """The score so far, or a mapping of several by name."""
 
 
 @dataclass(frozen=True)
@@ -82,8 +92,24 @@ class BuiltInMetric(ABC):
 class SummedMetric(BuiltInMetric):
     """A metric whose scores follow from sums over the examples.
 
-    A subclass sets `scores`, and writes `statistics` and `scores_from`. The sums are kept for a
-    bounded number of groups, chosen by position, so nothing depends on the size of the updates.
+    A subclass sets `scores`, and writes `statistics` and `scores_from`. Its scores then get
+    intervals, verdicts and gates. The sums are kept for a bounded number of groups, chosen by
+    position, so nothing depends on the size of the updates.
+
+    Examples:
+        >>> from fastnn_client.metrics import Score, SummedMetric
+        >>> class SameLength(SummedMetric):
+        ...     scores = {"same_length": Score()}
+        ...
+        ...     def statistics(self, predictions, targets):
+        ...         return [(len(a) == len(b), 1) for a, b in zip(predictions, targets)]
+        ...
+        ...     def scores_from(self, totals):
+        ...         return {"same_length": 100 * totals[0] / totals[1]}
+        >>> metric = SameLength()
+        >>> metric.update(["cat", "horse"], ["dog", "pig"])
+        >>> metric.compute()
+        {'same_length': 50.0}
     """
 
     def reset(self) -> None:
@@ -105,9 +131,10 @@ class SummedMetric(BuiltInMetric):
             self._add(examples, width, np.arange(examples)[:, None], np.arange(width), rows.ravel())
 
     def compute(self) -> dict[str, float]:
+        totals = self._totals()
         if not self._examples:
             raise InputError("there are no examples to score")
-        return {name: float(value) for name, value in self.scores_from(self._totals()).items()}
+        return {name: float(value) for name, value in self.scores_from(totals).items()}
 
     def estimates(self) -> dict[str, Estimate]:
         values, totals = self.compute(), self._totals()

@@ -4,17 +4,21 @@ COCO's evaluator gives only totals, and running it again for each group of image
 minutes. So each image's boxes are matched once more here, by the same rules.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from fastnn_client.metrics.base import Integers, groups_of
 from fastnn_client.metrics.intervals import Floats
 
-Objects = Mapping[str, torch.Tensor]
+if TYPE_CHECKING:
+    import torch
+
+Objects = Mapping[str, "torch.Tensor"]
 
 GROUPS = 64
 _OVERLAPS = np.linspace(0.5, 0.95, 10)

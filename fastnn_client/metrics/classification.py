@@ -1,10 +1,11 @@
 """Accuracy and macro F1."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
-import torch
 
 from fastnn_client._errors import InputError
 from fastnn_client.metrics.base import (
@@ -15,6 +16,9 @@ from fastnn_client.metrics.base import (
     classes_are_too_rare,
 )
 from fastnn_client.metrics.intervals import Estimate, Floats
+
+if TYPE_CHECKING:
+    import torch
 
 IGNORED = -100  # torch's and transformers' label for a position that does not count
 
@@ -81,20 +85,36 @@ class ClassificationScores(_CountsByClass):
         labels: The classes' names, for the scores of each class. Left out, their ids.
     """
 
-    def update(self, scores: torch.Tensor, targets: torch.Tensor) -> None:
-        """Take scores with the examples first and the classes last, and the ids expected."""
+    def update(
+        self,
+        scores: torch.Tensor,
+        targets: torch.Tensor,
+        tokens_by_example: Sequence[int] | None = None,
+    ) -> None:
+        """Take scores with the examples first and the classes last, and the ids expected.
+
+        Where the examples' tokens lie end to end, `tokens_by_example` says how many each has. An
+        example's tokens are not independent, so the intervals must know.
+        """
         if scores.shape[:-1] != targets.shape:
             raise InputError(
                 f"scores of shape {list(scores.shape)} do not fit targets of {list(targets.shape)}"
             )
         if scores.isnan().any():
             raise InputError("the model gave NaN")
-        classes = scores.shape[-1]
-        given = np.atleast_1d(targets.long().numpy(force=True))
+        predicted, given = (
+            np.atleast_1d(ids.numpy(force=True)) for ids in (scores.argmax(-1), targets.long())
+        )
+        self.count(predicted, given, scores.shape[-1], tokens_by_example)
+
+    def count(
+        self, predicted: Integers, given: Integers, classes: int, sizes: Sequence[int] | None = None
+    ) -> None:
+        """As `update`, from the ids that were predicted."""
         counted = np.nonzero(given != IGNORED)
-        predicted = np.atleast_1d(scores.argmax(-1).numpy(force=True))[counted]
-        examples, rows, expected = len(given), counted[0], given[counted]
-        if sizes := getattr(targets, "tokens_by_example", None):  # they lie end to end
+        examples, rows = len(given), counted[0]
+        predicted, expected = predicted[counted], given[counted]
+        if sizes:
             examples, rows = len(sizes), np.repeat(np.arange(len(sizes)), sizes)[counted[-1]]
         unknown = expected[(expected < 0) | (expected >= classes)]
         if len(unknown):

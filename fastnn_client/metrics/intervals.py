@@ -27,6 +27,7 @@ class Estimate:
         groups: How many groups of examples were left out in turn.
         shifts: What leaving out each group adds to the score. An empty group adds 0.
         bias: How far the score is expected to lie above that of endless examples.
+        unit: Stands for what the score is counted in. Scores in other units do not compare.
     """
 
     value: float
@@ -35,6 +36,12 @@ class Estimate:
     groups: int
     shifts: Floats
     bias: float = 0.0
+    unit: bytes = b""
+
+    @classmethod
+    def by_example(cls, value: float, scale: Scale, shifts: Floats) -> "Estimate":
+        """Where each example was left out alone."""
+        return cls(value, scale, len(shifts), len(shifts), shifts)
 
     @property
     def usable(self) -> bool:
@@ -75,6 +82,8 @@ def interval(estimate: Estimate) -> Interval | None:
 def paired_interval(ours: Estimate, theirs: Estimate, tail: float = TAIL) -> Interval | None:
     """The interval of our score minus theirs, where both come from the same examples."""
     if not (ours.usable and theirs.usable) or ours.examples != theirs.examples:
+        return None
+    if ours.unit != theirs.unit:
         return None
     size, groups = min(len(ours.shifts), len(theirs.shifts)), min(ours.groups, theirs.groups)
     own, other = (one.shifts.reshape(-1, size).sum(0) for one in (ours, theirs))

@@ -6,7 +6,6 @@ from statistics import fmean
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 
 from fastnn_client._errors import InputError, require_extra
 from fastnn_client.metrics.base import BuiltInMetric, ClassScores, Score, classes_are_too_rare
@@ -52,9 +51,10 @@ class MeanAveragePrecision(BuiltInMetric):
             self._expected += self._entries(expected, iscrowd="iscrowd", area="area")
 
     def _entries(self, objects: Objects, **fields: str) -> list[dict[str, Any]]:
-        boxes = objects["boxes"].double()
+        boxes = objects["boxes"].double().clone()
+        boxes[:, 2:] -= boxes[:, :2]  # COCO takes a corner and a size
         columns = {
-            "bbox": torch.cat([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], dim=1),
+            "bbox": boxes,
             "category_id": objects["labels"],
             **{field: objects[key] for field, key in fields.items()},
         }

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 from fastnn_client._errors import InputError
 from fastnn_client.metrics.base import Score, SummedMetric
-from fastnn_client.metrics.intervals import Floats
+from fastnn_client.metrics.intervals import Estimate, Floats
 
 _LARGEST_EXPONENT = 709  # of a float
 
@@ -39,3 +40,10 @@ class Perplexity(SummedMetric):
             scores["word_perplexity"] = perplexity(logprob, words)
             scores["bits_per_byte"] = -logprob / size / math.log(2)
         return scores
+
+    def estimates(self) -> dict[str, Estimate]:
+        estimates = super().estimates()
+        if "perplexity" in estimates:  # another tokenizer shows in other counts of tokens
+            tokens = self._sums[:, 1].tobytes()
+            estimates["perplexity"] = replace(estimates["perplexity"], unit=tokens)
+        return estimates

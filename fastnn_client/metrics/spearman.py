@@ -1,23 +1,27 @@
 """Spearman's rank correlation."""
 
+from __future__ import annotations
+
 from array import array
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
-import torch
 
 from fastnn_client._errors import InputError
 from fastnn_client.metrics.base import BuiltInMetric, Score
 from fastnn_client.metrics.intervals import Estimate, Floats
 
-_FEWEST_FOR_AN_INTERVAL = 10
+if TYPE_CHECKING:
+    import torch
+
+FEWEST_PAIRS = 10  # for a correlation to have an interval
 
 
 class _Ranks:
     """Ranks with mean 0 and variance 1. Equal values share their mean rank."""
 
-    def __init__(self, name: str, values: "array[float]") -> None:
+    def __init__(self, name: str, values: Floats) -> None:
         if np.isnan(values).any():
             raise InputError(f"Spearman's correlation is undefined: a {name} is NaN")
         _, self._places, counts = np.unique(values, return_inverse=True, return_counts=True)
@@ -32,6 +36,18 @@ class _Ranks:
         tied = np.bincount(self._places, slopes)
         pulls: Floats = (tied.sum() - tied.cumsum() + tied / 2)[self._places] / self._spread
         return pulls
+
+
+def rank_correlation(predicted: Floats, expected: Floats) -> Estimate:
+    """Its shifts come from each example's influence: ranking anew without each takes n² steps."""
+    first, second = _Ranks("label", expected), _Ranks("prediction", predicted)
+    x, y, examples = first.standard, second.standard, len(expected)
+    value = round(float(np.corrcoef(x, y)[0, 1]), 14) + 0.0  # or no correlation is -1e-17
+    influence = x * y - value * (x**2 + y**2) / 2
+    influence += first.pull(y - value * x) + second.pull(x - value * y)
+    freedom = examples - 2 if examples >= FEWEST_PAIRS else np.nan
+    shifts = 100 * (influence.mean() - influence) / freedom
+    return Estimate.by_example(100 * value, "correlation", shifts)
 
 
 class Spearman(BuiltInMetric):
@@ -53,20 +69,7 @@ class Spearman(BuiltInMetric):
         self._targets.extend(targets.flatten().tolist())
 
     def compute(self) -> dict[str, float]:
-        return {"spearman": 100 * self._correlate()[0]}
+        return {name: estimate.value for name, estimate in self.estimates().items()}
 
     def estimates(self) -> dict[str, Estimate]:
-        """From each example's influence, since ranking anew without each would take n² steps."""
-        examples = len(self._targets)
-        if examples < _FEWEST_FOR_AN_INTERVAL:
-            return {}
-        value, first, second = self._correlate()
-        x, y = first.standard, second.standard
-        influence = x * y - value * (x**2 + y**2) / 2
-        influence += first.pull(y - value * x) + second.pull(x - value * y)
-        shifts = 100 * (influence.mean() - influence) / (examples - 2)
-        return {"spearman": Estimate(100 * value, "correlation", examples, examples, shifts)}
-
-    def _correlate(self) -> tuple[float, _Ranks, _Ranks]:
-        first, second = _Ranks("label", self._targets), _Ranks("prediction", self._predictions)
-        return float(np.corrcoef(first.standard, second.standard)[0, 1]), first, second
+        return {"spearman": rank_correlation(np.array(self._predictions), np.array(self._targets))}

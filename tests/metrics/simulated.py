@@ -6,6 +6,22 @@ With one seed, `model=0` and `model=1` are two equally good models on the same e
 import numpy as np
 import torch
 
+from fastnn_client._runs.metric_set import MetricSet
+
+
+def score(metric, predictions, targets):
+    """In two updates, so that accumulating is tested too."""
+    for part in (slice(1), slice(1, None)):
+        metric.update(predictions[part], targets[part])
+    return metric.compute()
+
+
+def scored(metric, *inputs):
+    """What `evaluate` makes of a metric. Thousands of simulated runs cannot wait for a server."""
+    metrics = MetricSet(None, {"scores": metric()})
+    metrics.update(*inputs)
+    return metrics
+
 
 def generators(seed, model):
     return np.random.default_rng([seed, 0]), np.random.default_rng([seed, 1 + model])
@@ -50,6 +66,12 @@ def similarities(n, seed, model=0, noise=0.6):
     data, own = generators(seed, model)
     truth = data.normal(size=n)
     return torch.tensor(truth + noise * own.normal(size=n)), torch.tensor((2 * truth).round())
+
+
+def amounts(n, seed, model=0, outputs=1, noise=0.6):
+    data, own = generators(seed, model)
+    truth = data.normal(size=(n, outputs))
+    return torch.tensor(truth + noise * own.normal(size=truth.shape)), torch.tensor(truth)
 
 
 def boxes(n, seed, model=0, count=3):

@@ -7,18 +7,26 @@ import numpy as np
 import pytest
 import torch
 from metrics import simulated
+from metrics.simulated import scored
 from scipy import stats
 
 from fastnn_client._runs.metric_set import MetricSet
+from fastnn_client.metrics import (
+    ClassificationScores,
+    EntityScores,
+    ErrorRates,
+    GeneratedTextScores,
+    MeanAveragePrecision,
+    MultiLabelScores,
+    NumberScores,
+    Perplexity,
+    Spearman,
+    SquadScores,
+    TensorScores,
+)
 from fastnn_client.metrics.box_matches import match_boxes, precision_without_each_group
-from fastnn_client.metrics.classification import ClassificationScores, MultiLabelScores
-from fastnn_client.metrics.entities import EntityScores
-from fastnn_client.metrics.error_rates import ErrorRates
-from fastnn_client.metrics.generated_text import GeneratedTextScores
-from fastnn_client.metrics.mean_average_precision import MeanAveragePrecision
-from fastnn_client.metrics.perplexity import Perplexity
-from fastnn_client.metrics.spearman import Spearman
-from fastnn_client.metrics.squad import SquadScores
+
+Regression = partial(NumberScores, "values")
 
 # A metric, what it is given, and how many examples stand for endlessly many.
 CASES = {
@@ -30,17 +38,13 @@ CASES = {
     "entities": (EntityScores, simulated.tags, 30_000),
     "answers": (SquadScores, simulated.answers, 20_000),
     "similarities": (Spearman, simulated.similarities, 400_000),
+    "amounts": (Regression, simulated.amounts, 400_000),
+    "3 amounts": (Regression, partial(simulated.amounts, outputs=3), 200_000),
     "likelihoods": (Perplexity, simulated.likelihoods, 200_000),
     "transcripts": (ErrorRates, simulated.sentences, 10_000),
     "translations": (GeneratedTextScores, simulated.translations, 5_000),
     "boxes": (MeanAveragePrecision, simulated.boxes, 8_000),
 }
-
-
-def scored(metric, *inputs):
-    metrics = MetricSet(None, {"scores": metric()})
-    metrics.update(*inputs)
-    return metrics
 
 
 @cache
@@ -60,6 +64,8 @@ def full(*values):
         ("97% right", 100),
         ("similarities", 30),
         ("likelihoods", 30),
+        full("amounts", 40),
+        full("3 amounts", 40),
         full("classes", 3000),
         full("99.5% right", 800),
         full("20 classes", 200),
@@ -80,7 +86,7 @@ def test_intervals_cover_the_truth_93_to_97_times_in_100(case, examples):
         sample = draw(examples + seed % (examples // 2), seed)
         for name, (low, high) in scored(metric, *sample).intervals().items():
             covered[name] += low <= truth(case)[name] <= high
-    assert covered.keys() == metric.scores.keys()
+    assert covered.keys() == truth(case).keys()
     assert all(0.93 <= count / trials <= 0.97 for count in covered.values()), covered
 
 
@@ -91,6 +97,7 @@ def test_intervals_cover_the_truth_93_to_97_times_in_100(case, examples):
         ("entities", 30),
         full("similarities", 100),
         full("97% right", 100),
+        full("amounts", 60),
         full("answers", 60),
         full("likelihoods", 30),
         full("transcripts", 20),
@@ -106,7 +113,9 @@ def test_at_most_5_in_100_equally_good_models_are_called_worse(case, examples):
         alarms += bool(against.worse) + bool(against.better)  # the latter, with the two swapped
         covered.update(name for name, (low, high) in against.intervals.items() if low <= 0 <= high)
     assert alarms / (2 * pairs) <= 0.05
-    assert min(covered[name] for name in metric.scores) / pairs >= 0.92  # 400 pairs: give or take 2
+    assert (
+        min(covered[name] for name in against.metrics) / pairs >= 0.92
+    )  # 400 pairs: give or take 2
 
 
 def answered(right):
@@ -157,7 +166,7 @@ def test_nothing_depends_on_the_updates_or_on_an_earlier_run(case):
         cut.update(predictions[start : start + 37], targets[start : start + 37])
     assert (cut.compute(), cut.per_class()) == (whole.compute(), whole.per_class())
     assert cut.intervals() == whole.intervals()
-    assert tuple(cut.intervals()) == cut.names
+    assert tuple(cut.intervals()) == tuple(cut.compute())
 
 
 def test_there_is_no_interval_where_none_can_be_had():
@@ -174,8 +183,7 @@ def test_the_tokens_of_an_example_are_not_taken_for_examples():
     once, often = (scored(ClassificationScores, *own) for own in ((scores, labels), repeated))
     assert often.intervals()["accuracy"] == pytest.approx(once.intervals()["accuracy"])
     joined = scores.repeat_interleave(30, 0), labels.repeat_interleave(30)
-    joined[1].tokens_by_example = [30] * 200
-    assert scored(ClassificationScores, *joined).intervals() == often.intervals()
+    assert scored(TensorScores, *joined, [30] * 200).intervals() == often.intervals()
 
 
 def test_the_boxes_behind_maps_interval_are_matched_as_cocos_evaluator_does():
@@ -187,3 +195,51 @@ def test_the_boxes_behind_maps_interval_are_matched_as_cocos_evaluator_does():
     assert [ours.mean(), ours[0], ours[5]] == pytest.approx(list(theirs.values()), abs=0.5)
     alone = precision_without_each_group(matches[1:40])[-1]
     assert np.allclose(precision_without_each_group(matches[:40])[0], alone)
+
+
+def test_perplexity_gets_no_verdict_across_tokenizers():
+    likelihoods, sizes = simulated.likelihoods(100, seed=0)
+    ours = scored(Perplexity, likelihoods, sizes)
+    same, finer = (
+        scored(Perplexity, [(1.2 * logprob, pieces * n) for logprob, n in likelihoods], sizes)
+        for pieces in (1, 2)
+    )
+    assert ours.against(same).better == ours.names and not ours.notes(same)
+    against = ours.against(finer)
+    assert against.better == tuple(against.intervals) == ("word_perplexity", "bits_per_byte")
+    assert not against.worse and "perplexity gets no verdict" in ours.notes(finer)[0]
+
+
+class Constant:
+    def __init__(self, value):
+        self.value = value
+
+    def update(self, predictions, targets):
+        pass
+
+    def compute(self):
+        return self.value
+
+
+def test_default_metrics_start_afresh():
+    defaults = {"scores": TensorScores()}
+    for labels, accuracy in ([0, 1], 100), ([1, 0], 0):
+        metrics = MetricSet(None, defaults)
+        metrics.update(torch.eye(2), torch.tensor(labels))
+        assert metrics.compute()["accuracy"] == accuracy
+
+
+def test_two_metrics_that_give_one_name_keep_both_scores():
+    metrics = MetricSet(None, {"words": ClassificationScores(), "own": Constant({"f1": 7})})
+    metrics.update(torch.eye(2), torch.tensor([0, 1]))
+    assert metrics.compute() == {"accuracy": 100, "words_f1": 100, "own_f1": 7}
+    assert metrics.names is None
+    chosen = MetricSet({"a": Constant({"f1": 1}), "a_f1": Constant(2)}, {})
+    assert sorted(chosen.compute().values()) == [1, 2]
+
+
+def test_a_users_metric_has_a_difference_but_no_interval():
+    ours, theirs = (MetricSet({"own": Constant(n), "many": Constant([n])}, {}) for n in (1, 3))
+    against = ours.against(theirs)
+    assert (against.differences, against.intervals, against.worse) == ({"own": -2}, {}, ())
+    assert ours.intervals() == {}
