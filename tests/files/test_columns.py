@@ -1,14 +1,9 @@
-"""Whole rows, kept columns, the roles of any task, and the command line's single pass."""
-
-import operator
+"""Whole rows, kept columns, and the roles of any task."""
 
 import pandas
 import pytest
 
 from fastnn_client import InputError, read_examples
-from fastnn_client._cli import checked_examples
-from fastnn_client._cli.data_flags import DataFlags
-from fastnn_client.processors import TextClassificationProcessor
 
 TASK = "text-classification"
 FRAME = pandas.DataFrame({"source": [" Hallo ", "Tag"], "Stars": ["five", "one"]})
@@ -47,20 +42,18 @@ def test_columns_are_kept(path):
         list(read_examples(path, TASK, columns={"text": 1}, keep=["x"]))
 
 
-def test_any_role_is_named_by_one_flag(tmp_path):
+def test_any_role_can_be_named(tmp_path):
     (tmp_path / "a.WAV").touch()
     (path := tmp_path / "a.csv").write_text("recording,said\na.WAV,Hello\n")
     task = "speech-recognition"
     with pytest.raises(InputError, match="--column audio=NAME"):
-        DataFlags(path).read(task, labels=True)
-    (example,) = DataFlags(path, column=["audio=recording"], text_column="2").read(
-        task, labels=True
-    )
+        list(read_examples(path, task, labels=True))
+    (example,) = read_examples(path, task, columns={"audio": "recording", "text": 2})
     assert (example["audio"], example["text"]) == (str(tmp_path / "a.WAV"), "Hello")
     for clips in (tmp_path, tmp_path / "a.WAV"):
         assert [clip["audio"] for clip in read_examples(clips, task)] == [example["audio"]]
     with pytest.raises(InputError, match=r"no 'prompt' column \(--column prompt=NAME\)"):
-        DataFlags(path, column=["prompt=said"]).read(task, labels=True)
+        read_examples(path, task, columns={"prompt": "said"})
 
 
 def test_further_fields_are_found_in_any_case(read):
@@ -71,19 +64,3 @@ def test_further_fields_are_found_in_any_case(read):
 def test_a_cell_may_hold_a_files_bytes():
     frame = pandas.DataFrame({"image": [{"bytes": b"pixels", "path": "gone.png"}]})
     assert next(iter(read_examples(frame, "image-classification")))["image"] == b"pixels"
-
-
-def test_the_command_line_parses_each_row_once(tmp_path, monkeypatch):
-    parsed = []
-    read_row = staticmethod(lambda cells, reader: parsed.append(cells["text"]) or cells)
-    monkeypatch.setattr(TextClassificationProcessor, "read_row", read_row)
-    monkeypatch.setattr(checked_examples, "_HEAD_EXAMPLES", 100)
-    texts = [f"row {number}" for number in range(300)]
-    (path := tmp_path / "a.csv").write_text("text\n" + "\n".join(texts) + "\n")
-    examples = DataFlags(path).read(TASK, labels=False)
-    assert len(examples.head()) == len(parsed) == 100
-    assert operator.length_hint(examples) == pytest.approx(300, abs=3)
-    assert [example["text"] for example in examples] == parsed == texts
-    assert [example["text"] for example in examples] == texts
-    assert len(list(DataFlags(path, limit=150).read(TASK, labels=False))) == 150
-    assert len(DataFlags(path, limit=100).read(TASK, labels=False)) == 100

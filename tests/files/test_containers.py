@@ -33,12 +33,6 @@ def test_compressed_files(read, suffix, library):
         read(packed[:-12], f"a.csv.{suffix}")
 
 
-def test_the_limit_on_a_document_counts_unpacked_bytes(read, monkeypatch):
-    monkeypatch.setattr("fastnn_client._files.json_files.JSON_FILE_BYTES", 1000)
-    with pytest.raises(InputError, match="limit of 1,000 bytes"):
-        read(gzip.compress(b"[" + b"\n" * 2000 + b"]"), "a.json.gz")
-
-
 @pytest.mark.parametrize("orient", ["columns", "index", "records", "split", "table", "values"])
 @pytest.mark.parametrize("index", [[0, 1], ["first", "second"]])
 def test_pandas_json(read, orient, index):

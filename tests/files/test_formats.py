@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 
 import pytest
 from PIL import Image
@@ -162,7 +163,7 @@ def test_parquet_gives_class_names_for_ids(tmp_path):
 
 
 def test_parquet_names_its_extra(read, monkeypatch):
-    monkeypatch.setattr("fastnn_client._errors.find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(Exception, match=r"\[parquet\]"):
         read(b"PAR1", "a.parquet")
 

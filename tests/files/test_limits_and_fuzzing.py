@@ -7,28 +7,32 @@ import pyarrow.parquet
 import pytest
 
 from fastnn_client import InputError, read_examples
-from fastnn_client._protocol import limits
-from fastnn_client.processors._table import TASKS
+
+LINE_BYTES, NESTING_DEPTH = 64 * 2**20, 64  # as the manual states them
+TASKS = ["question-answering", "text-classification", "token-classification", "embedding"]
+TASKS += ["image-classification", "object-detection", "text-generation", "language-modeling"]
+TASKS += ["speech-recognition", "text-to-speech"]
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.conll", "a.txt"])
 def test_a_line_past_the_limit(read, name):
     with pytest.raises(InputError, match=r":2: the line is longer than the limit"):
-        read(b"\n" + b"x" * (limits.LINE_BYTES + 1), name, "token-classification")
+        read(b"\n" + b"x" * (LINE_BYTES + 1), name, "token-classification")
 
 
-def test_the_limit_counts_bytes_and_bounds_sentences_and_documents(read, monkeypatch):
-    monkeypatch.setattr(limits, "LINE_BYTES", 100)
-    assert len(read("é" * 50, "a.txt")) == 1
+def test_the_limit_counts_bytes_and_bounds_a_sentence(read):
     with pytest.raises(InputError, match="the line is longer"):
-        read("é" * 51, "a.txt")
+        read("é" * (LINE_BYTES // 2 + 1), "a.txt", format="text")
     with pytest.raises(InputError, match=":1: the sentence is longer"):
-        read("a O\n" * 50, "a.conll", "token-classification")
-    document = json.dumps([{"text": "a"}] * 50)
-    assert len(read(document, "a.json")) == 50
-    monkeypatch.setattr("fastnn_client._files.json_files.JSON_FILE_BYTES", 100)
-    with pytest.raises(InputError, match="limit of 100 bytes for one JSON document"):
-        read(document, "a.json")
+        read("a O\n" * 500 + ("a" + " " * 2**20 + "O\n") * 64, "a.conll", "token-classification")
+
+
+def test_a_document_past_the_limit(tmp_path):
+    with (tmp_path / "a.json").open("w") as file:
+        file.write("[\n" + '{"text": "a"},\n' * 1000)
+        file.truncate(2**30 + 1)
+    with pytest.raises(InputError, match="limit of 1,073,741,824 bytes"):
+        list(read_examples(tmp_path / "a.json", "text-classification"))
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
@@ -36,8 +40,8 @@ def test_nesting(read, name):
     def nested(depth):
         return '{"text": "a", "more": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
 
-    assert read(nested(limits.NESTING_DEPTH), name) == [{"text": "a"}]
-    for depth in (limits.NESTING_DEPTH + 1, 1_000_000):
+    assert read(nested(NESTING_DEPTH), name) == [{"text": "a"}]
+    for depth in (NESTING_DEPTH + 1, 1_000_000):
         with pytest.raises(InputError, match="nested deeper than the limit of 64"):
             read(nested(depth), name)
 

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fastnn_client import InputError, read_examples
-from fastnn_client.processors.labels import Labels
+from fastnn_client.processors import TextClassificationProcessor
 
 ROWS = [
     ("A fine, warm film", "pos"),
@@ -317,4 +317,4 @@ def test_a_run_of_punctuation_is_still_windows_1252(read):
 
 def test_a_label_with_a_symbol_finds_the_models_name(read):
     (example,) = read("text,label\nA large flat,㎡\n")
-    assert Labels(["℃", "㎡"]).find(example["label"]) == 1
+    assert TextClassificationProcessor(labels=["℃", "㎡"]).target(example) == 1
