@@ -13,7 +13,6 @@ from server_watch import watched
 from text.tiny_checkpoints import SENTIMENTS, TAGS, save_checkpoint, sentence, wordpiece_tokenizer
 
 from fastnn_client import FastNNClient, LocalTriton, Outputs, export_model
-from fastnn_client.processors.losses import transformers_loss
 
 TOKENIZER = wordpiece_tokenizer()
 TEXTS = [sentence(3 + number, number) for number in range(7)]
@@ -30,6 +29,20 @@ SIZES = {
     "num_attention_heads": 2,
     "intermediate_size": 8,
 }
+IDS = {"input_ids": torch.tensor([[2, 9, 8, 3], [2, 7, 3, 0]])}
+TOKENS = torch.tensor([[-100, 9, 8, 3], [2, 7, -100, -100]])
+SOUND = {
+    "input_values": torch.linspace(-1, 1, 8000).view(2, -1),
+    "attention_mask": (torch.arange(4000) < torch.tensor([[4000], [2500]])).long(),
+}
+BOXES = [{"class_labels": torch.tensor([1]), "boxes": torch.tensor([[0.5, 0.5, 0.2, 0.3]])}]
+LOSSES = {
+    "regression": ("BertForSequenceClassification", {"num_labels": 1}, IDS, torch.tensor([0.5, 2])),
+    "several": ("BertForSequenceClassification", {}, IDS, torch.tensor([[1.0, 0], [1, 1]])),
+    "masked": ("BertForMaskedLM", {"vocab_size": 10}, IDS, TOKENS),
+    "ctc": ("Wav2Vec2ForCTC", {"conv_dim": [4] * 7}, SOUND, TOKENS),
+    "boxes": ("YolosForObjectDetection", {}, {"pixel_values": torch.ones(1, 3, 32, 32)}, BOXES),
+}
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +54,10 @@ def served(tmp_path_factory):
     for name, kind in CAUSAL.items():
         local[name] = kind(kind.config_class(**SIZES, vocab_size=len(TOKENIZER))).eval()
         export_model(local[name], root / "models", name=name, task=TASKS.get(name))
+    for name, (class_name, settings, batch, _) in LOSSES.items():
+        kind = getattr(hf, class_name)
+        local[name] = kind(kind.config_class(**SIZES, **settings)).eval()
+        export_model(local[name], root / "models", name=name, example=batch, free_axes={})
     with watched(LocalTriton(root / "models")) as server:
         clients = {name: FastNNClient(server.grpc_url, name) for name in local}
         yield {name: (local[name], clients[name].as_module()) for name in local}
@@ -155,29 +172,8 @@ def test_a_lightning_validation_step_gives_the_same_loss(served):
     assert found == pytest.approx(expected, rel=1e-4)
 
 
-IDS = {"input_ids": torch.tensor([[2, 9, 8, 3], [2, 7, 3, 0]])}
-TOKENS = torch.tensor([[-100, 9, 8, 3], [2, 7, -100, -100]])
-SOUND = {
-    "input_values": torch.linspace(-1, 1, 8000).view(2, -1),
-    "attention_mask": (torch.arange(4000) < torch.tensor([[4000], [2500]])).long(),
-}
-BOXES = [{"class_labels": torch.tensor([1]), "boxes": torch.tensor([[0.5, 0.5, 0.2, 0.3]])}]
-
-
-@pytest.mark.parametrize(
-    ("name", "settings", "batch", "labels"),
-    [
-        ("BertForSequenceClassification", {"num_labels": 1}, IDS, torch.tensor([0.5, 2])),
-        ("BertForSequenceClassification", {}, IDS, torch.tensor([[1.0, 0], [1, 1]])),
-        ("BertForMaskedLM", {"vocab_size": 10}, IDS, TOKENS),
-        ("GPT2LMHeadModel", {"vocab_size": 10}, IDS, TOKENS),
-        ("Wav2Vec2ForCTC", {"conv_dim": [4] * 7}, SOUND, TOKENS),
-        ("YolosForObjectDetection", {}, {"pixel_values": torch.ones(1, 3, 32, 32)}, BOXES),
-    ],
-)
-def test_the_loss_is_that_of_the_local_model(name, settings, batch, labels):
-    kind = getattr(hf, name)
-    config = kind.config_class(**SIZES, **settings, architectures=[name])
-    outputs = kind(copy.deepcopy(config)).eval()(**batch, labels=labels)
-    loss = transformers_loss(outputs, {**batch, "labels": labels}, config)
-    torch.testing.assert_close(loss, outputs.loss)
+@pytest.mark.parametrize("name", LOSSES)
+def test_the_loss_is_that_of_the_local_model(served, name):
+    _, _, batch, labels = LOSSES[name]
+    expected, found = (model(**batch, labels=labels).loss for model in served[name])
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)

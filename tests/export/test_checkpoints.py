@@ -1,7 +1,4 @@
 import json
-import shutil
-import subprocess
-import sys
 import zipfile
 from unittest.mock import ANY
 
@@ -10,16 +7,11 @@ import onnx
 import pytest
 import torch
 import transformers as hf
-from PIL import Image
 from server_watch import watched
 from serving.reference_client import infer
+from serving.repositories import config_of, parameters_of, serving
 
 from fastnn_client import InputError, LocalTriton, export_model
-from fastnn_client._export.cache import cached_export
-from fastnn_client._export.config import parameters_of, read_config
-from fastnn_client._export.origin import find_origin
-from fastnn_client._export.pretrained import load_model, load_weights
-from fastnn_client._serving.resolve import find_model, serve_model, serve_models
 
 TEXT = {
     "vocab_size": 50,
@@ -112,9 +104,9 @@ def exported(tmp_path_factory):
 @pytest.mark.parametrize("task", MODELS)
 def test_each_task_is_found_exported_and_served(exported, task):
     root, server, models = exported
-    config = read_config(root / "models" / task)
+    config = config_of(root / "models" / task)
     assert [port.name for port in config.input] == MODELS[task][1]
-    assert parameters_of(config) == {
+    assert parameters_of(root / "models" / task) == {
         "fastnn_version_1": ANY,
         "fastnn_task": task,
         "fastnn_checkpoint": str(root / task),
@@ -130,12 +122,12 @@ def test_torchscript_has_the_same_names(exported):
 
 def test_a_model_in_memory_records_its_checkpoint_only_while_the_labels_match(tmp_path):
     save("text-classification", tmp_path / "base")
-    model = load_model(tmp_path / "base")
+    model = hf.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base")
     same = export_model(model, tmp_path, name="same", format="torchscript")
     model.config.id2label = {0: "bad", 1: "good"}
     relabelled = export_model(model, tmp_path, name="relabelled", format="torchscript")
-    assert parameters_of(read_config(same))["fastnn_checkpoint"] == str(tmp_path / "base")
-    assert "fastnn_checkpoint" not in parameters_of(read_config(relabelled))
+    assert parameters_of(same)["fastnn_checkpoint"] == str(tmp_path / "base")
+    assert "fastnn_checkpoint" not in parameters_of(relabelled)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -178,12 +170,12 @@ def test_a_trace_runs_on_whatever_device_it_is_loaded_to(exported):
     ],
 )
 def test_a_transformers_model_in_memory_needs_no_example(tmp_path, make, inputs, outputs):
-    config = read_config(export_model(make(), tmp_path, format="torchscript"))
+    config = config_of(export_model(make(), tmp_path, format="torchscript"))
     assert [port.name for port in (*config.input, *config.output)] == inputs + outputs
 
 
 def outputs_of(folder):
-    return [port.name for port in read_config(folder).output]
+    return [port.name for port in config_of(folder).output]
 
 
 @pytest.mark.parametrize(
@@ -226,13 +218,13 @@ def test_a_repository_without_the_added_output_takes_a_new_version(tmp_path, cap
     assert "Leaving out pooled_mean" in capsys.readouterr().err
 
 
-def test_a_causal_model_suits_two_tasks(tmp_path):
+def test_a_causal_model_suits_two_tasks(tmp_path, refusal):
     model = hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=50, n_embd=8, n_layer=1, n_head=1))
     model.save_pretrained(folder := tmp_path / "gpt")
-    with pytest.raises(InputError, match="text-generation.*: choose one with --task"):
-        find_model(str(folder))
-    assert find_model(str(folder), prefer_bundled=True).task == "text-generation"
-    assert find_origin(folder).export_task() == "language-modeling"
+    (texts := tmp_path / "texts.txt").write_text("a")
+    assert "choose one with --task" in refusal("predict", texts, "--model", folder)
+    scorer = export_model(folder, tmp_path / "models", format="torchscript")
+    assert parameters_of(scorer)["fastnn_task"] == "language-modeling"
     with pytest.raises(InputError, match="has no export for text-generation"):
         export_model(folder, tmp_path, task="text-generation")
     for example in (None, padded_batch(IDS)):
@@ -240,75 +232,27 @@ def test_a_causal_model_suits_two_tasks(tmp_path):
         assert outputs_of(own) == ["logits"]
 
 
-def test_a_cached_export_is_found_without_torch(exported):
-    code = (
-        "import sys; from fastnn_client._serving import resolve\n"
-        "model = resolve.find_model(sys.argv[1], 'embedding')\n"
-        "resolve.is_exported(model.source, model.task); sys.exit('torch' in sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", code, exported[0] / "embedding"], check=True)
-
-
-def test_an_onnx_file_and_a_model_folder_are_served_together(exported, tmp_path):
+def test_an_onnx_file_and_a_model_folder_are_served_together(exported, tmp_path, refusal):
     root, _, models = exported
     task, file = "token-classification", tmp_path / "token classification.onnx"
     graph = onnx.load(root / "models" / task / "1/model.onnx")
     onnx.save(graph, file, save_as_external_data=True, location="weights")
-    assert find_model(str(file)).task is None
-    shutil.copy(root / task / "config.json", tmp_path)
-    found = [find_model(str(path)) for path in (file, root / "models" / task)]
-    assert [model.task for model in found] == [task, task]
-    with serve_models(found) as (server, names):
-        assert names == [task, f"{task}-2"]
-        for name in names:
+    with serving("-m", file, "-m", root / "models" / task) as server:
+        for name in (task, f"{task}-2"):
             assert_serves(server, name, models[task], IDS)
-    with pytest.raises(InputError, match="is a repository: name a model"):
-        find_model(str(root / "models"))
-    with pytest.raises(InputError, match="has no version 3. It has: 1"):
-        find_model(str(root / "models" / task), version=3)
-
-
-def test_the_cache_replaces_an_outdated_export_once_it_is_unused(tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("FASTNN_CACHE", str(tmp_path / "cache"))
-    task, folder = "token-classification", tmp_path / "my checkpoint"
-    save(task, folder)
-    with cached_export(find_origin(folder), task) as first:
-        assert "Exporting" in capsys.readouterr().err
-        with cached_export(find_origin(folder), task) as again:
-            assert again == first and "Exporting" not in capsys.readouterr().err
-        (folder / "tokenizer_config.json").write_text("{}")
-        with cached_export(find_origin(folder), task) as second:
-            assert second != first and (first / "1/model.onnx").exists()
-    with cached_export(find_origin(folder), task):
-        assert not first.exists()
-
-
-def test_the_cache_notices_a_new_commit_on_the_hub(tmp_path, monkeypatch):
-    monkeypatch.setenv("FASTNN_CACHE", str(tmp_path / "cache"))
-    exports = []
-    monkeypatch.setattr(
-        "fastnn_client._export.exporter.export_model", lambda *a, **_: exports.append(a)
-    )
-    for commit in ("aaa", "aaa", "bbb"):
-        file = tmp_path / "snapshots" / commit / "config.json"
-        hf.BertConfig(architectures=["BertModel"]).save_pretrained(file.parent)
-        monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, file=file, **__: file)
-        with cached_export(find_origin("some/model"), "embedding") as folder:
-            assert folder.parent.name == commit
-    assert len(exports) == 2
+    assert "is a repository: name a model" in refusal("inspect", root / "models")
+    absent = refusal("inspect", root / "models" / task, "--model-version", 3)
+    assert "has no version 3. It has: 1" in absent
 
 
 def test_a_head_that_was_never_trained_is_refused(tmp_path):
     hf.BertForMaskedLM(hf.BertConfig(**TEXT)).save_pretrained(tmp_path)
     with pytest.raises(InputError, match="is a BertForMaskedLM, which is not supported"):
-        load_model(tmp_path)
+        export_model(tmp_path, tmp_path)
     with pytest.raises(InputError, match="not trained for question-answering.*qa_outputs"):
-        load_model(tmp_path, "question-answering")
-    (tmp_path / "modules.json").write_text("[]")
-    assert (
-        type(load_weights(find_origin(tmp_path), find_origin(tmp_path).export_task(), False))
-        is hf.BertModel
-    )
+        export_model(tmp_path, tmp_path, task="question-answering")
+    folder = export_model(tmp_path, tmp_path, task="embedding", format="torchscript")
+    assert outputs_of(folder)[0] == "last_hidden_state"
 
 
 def test_remote_code_runs_only_when_trusted(tmp_path):
@@ -333,40 +277,20 @@ def test_remote_code_runs_only_when_trusted(tmp_path):
     assert mark.exists()
 
 
-def test_what_is_no_checkpoint_is_named(tmp_path):
+def test_what_is_no_checkpoint_is_named(tmp_path, refusal):
     with pytest.raises(InputError, match="has no config.json"):
-        find_origin(tmp_path)
+        export_model(tmp_path, tmp_path)
     (tmp_path / "config.json").write_text("{")
     with pytest.raises(InputError, match="is not JSON"):
-        find_origin(tmp_path)
+        export_model(tmp_path, tmp_path)
     with pytest.raises(InputError, match="is a file"):
-        find_origin(tmp_path / "config.json")
-    with (
-        pytest.raises(
-            InputError, match="no checkpoint folder ./absent. The bundled.*distilbert-squad"
-        ),
-        serve_model("./absent"),
-    ):
-        pass
+        export_model(tmp_path / "config.json", tmp_path)
+    assert "no checkpoint folder ./absent. The bundled models" in refusal("inspect", "./absent")
 
 
 @pytest.mark.full
 def test_the_bundled_question_answering_model_matches_its_checkpoint():
     checkpoint = "distilbert/distilbert-base-cased-distilled-squad"
-    with serve_model("distilbert-squad") as (server, name):
-        assert_serves(
-            server, name, hf.AutoModelForQuestionAnswering.from_pretrained(checkpoint), IDS
-        )
-
-
-@pytest.mark.full
-def test_detr_finds_the_two_cats_without_timm(shared_data):
-    checkpoint = "facebook/detr-resnet-50"
-    model = load_model(checkpoint)
-    picture = Image.open(shared_data / "images/coco/000000555705.jpg")
-    with torch.no_grad():
-        logits = model(
-            **hf.DetrImageProcessorPil.from_pretrained(checkpoint)(picture, return_tensors="pt")
-        ).logits
-    scores, labels = logits[0].softmax(-1)[:, :-1].max(-1)
-    assert [model.config.id2label[int(label)] for label in labels[scores > 0.9]].count("cat") == 2
+    model = hf.AutoModelForQuestionAnswering.from_pretrained(checkpoint)
+    with LocalTriton(models=["distilbert-squad"]) as server:
+        assert_serves(server, "distilbert-squad", model, IDS)

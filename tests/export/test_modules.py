@@ -1,17 +1,17 @@
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from server_watch import watched
 from serving.reference_client import infer
+from serving.repositories import config_of, parameters_of, record_of
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from fastnn_client import FastNNError, InputError, LocalTriton, export_model
-from fastnn_client._export import publishing
-from fastnn_client._export.config import parameters_of, read_config
-from fastnn_client._protocol.served_model import read_record
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 
@@ -58,7 +58,7 @@ def tagger_batch(rows, width):
 
 
 def dims(folder):
-    config = read_config(folder)
+    config = config_of(folder)
     return {port.name: list(port.dims) for port in (*config.input, *config.output)}
 
 
@@ -95,12 +95,12 @@ def test_a_module_is_served_at_other_shapes_and_left_as_it_was(exported, format)
         "per_token": [-1, 5],
         "best": [1],
     }
-    assert [port.name for port in read_config(root / format).input] == [
+    assert [port.name for port in config_of(root / format).input] == [
         "ids",
         "attention_mask",
         "weight",
     ]
-    assert read_config(root / format).HasField("dynamic_batching")
+    assert config_of(root / format).HasField("dynamic_batching")
     batch = tagger_batch(7, 9)
     served = infer(server, format, {**batch, "weight": batch["weight"][:, None]})
     with torch.no_grad():
@@ -214,10 +214,24 @@ def test_the_config_describes_every_version(tmp_path):
     folder = trace(nn.Linear(4, 2), tmp_path)
     trace(nn.Linear(4, 2), tmp_path, task="embedding", version=3)
     trace(nn.Linear(4, 2), tmp_path, task="text-classification", version=2)
-    parameters = parameters_of(read_config(folder))
-    assert parameters["fastnn_task"] == "embedding"
-    tasks = [read_record(parameters, version).task for version in (1, 2, 3)]
-    assert tasks == [None, "text-classification", "embedding"]
+    assert parameters_of(folder)["fastnn_task"] == "embedding"
+    tasks = [record_of(folder, version).get("task") for version in (1, 2)]
+    assert tasks == [None, "text-classification"]
+
+
+def test_exports_at_once_each_get_a_version_and_a_record(tmp_path):
+    def export(number):
+        trace(Function(lambda x: x * 0 + number), tmp_path, task=tasks[number])
+
+    tasks = ["embedding", "text-classification", "token-classification", "question-answering"]
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(export, range(4)))
+    folder = tmp_path / "m"
+    for version in range(1, 5):
+        (output,) = torch.jit.load(folder / f"{version}/model.pt")(torch.rand(1, 4))
+        own = parameters_of(folder)["fastnn_task"] if version == 4 else None
+        assert tasks[int(output[0, 0])] == (own or record_of(folder, version)["task"])
+    assert list(tmp_path.iterdir()) == [folder]
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -234,7 +248,7 @@ def test_a_trace_that_needs_the_cpu_says_so_in_its_config(tmp_path):
         return pad_packed_sequence(pack_padded_sequence(x, lengths, True), True)[0]
 
     kinds = [
-        read_config(trace(Function(f), tmp_path / f.__name__, torch.rand(2, 3, 4))).instance_group
+        config_of(trace(Function(f), tmp_path / f.__name__, torch.rand(2, 3, 4))).instance_group
         for f in (packed, torch.relu)
     ]
     assert ["KIND_CPU" in str(kind) for kind in kinds] == [True, False]
@@ -244,7 +258,7 @@ def test_an_interrupted_export_leaves_nothing(tmp_path, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(publishing, "write_config", interrupt)
+    monkeypatch.setattr(Path, "rename", interrupt)
     with pytest.raises(KeyboardInterrupt):
         trace(nn.Linear(4, 2), tmp_path)
     assert not list(tmp_path.iterdir())

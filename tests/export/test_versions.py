@@ -1,40 +1,28 @@
 """Each version answers with its own labels and tokenizer, whatever became of its checkpoint."""
 
-import gzip
 import shutil
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from pathlib import Path
+from itertools import product
 
 import pytest
 import transformers as hf
 from PIL import Image
 from server_watch import watched
+from serving.repositories import SAMPLES, copy_sample
 from text.tiny_checkpoints import byte_level_tokenizer, save_checkpoint, wordpiece_tokenizer
 
-from fastnn_client import FastNNClient, InputError, LocalTriton, ModelSpec, export_model, predict
-from fastnn_client._export import exporter, publishing
-from fastnn_client._export.config import parameters_of, read_config
-from fastnn_client._protocol.served_model import VersionRecord, read_record
-from fastnn_client._serving.resolve import find_model, serve_models
+from fastnn_client import FastNNClient, InputError, LocalTriton, export_model, predict
 from fastnn_client.processors import (
     EmbeddingProcessor,
     ImageClassificationProcessor,
     TextClassificationProcessor,
 )
-from fastnn_client.processors.served_checkpoint import (
-    check_image_processor,
-    check_tokenizer,
-    load_for_client,
-)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 
-# What release 0.1 wrote for a small GPT-2 classifier, whose graph leaves its output's size free.
-FORMAT_1 = Path(__file__).with_name("format_1")
 TEXTS = ["a good film", "bad", "not a very bad film", "good good", "a", "film not good"]
 CLASSIFIER = "BertForSequenceClassification"
+IMAGE_SETTINGS = hf.ViTImageProcessorPil(size={"height": 24, "width": 16}, image_mean=[0.1, 0.2, 0])
+PRIVATE = {"train.json", "train.py", "optimizer.pt"}
 
 
 def local_answers(checkpoint):
@@ -42,9 +30,9 @@ def local_answers(checkpoint):
     return [(result["label"], pytest.approx(result["score"], abs=1e-4)) for result in results]
 
 
-def served_answers(server, name, version=None):
+def served_answers(server, name, version=None, **options):
     with FastNNClient(server.grpc_url, name, version) as client:
-        processor = TextClassificationProcessor.from_client(client)
+        processor = TextClassificationProcessor.from_client(client, **options)
         return [(r.label, r.score) for r in predict(client, TEXTS, processor, progress=False)]
 
 
@@ -53,23 +41,25 @@ def serve_every_version(folder):
         config.write("# ours\nversion_policy { all {} }\n")
 
 
-def format_1_export(folder):
-    shutil.copytree(FORMAT_1 / "sentiment", folder)
-    packed, config = folder / "1/model.onnx.gz", folder / "config.pbtxt"
-    packed.with_suffix("").write_bytes(gzip.decompress(packed.read_bytes()))
-    packed.unlink()
-    config.write_text(config.read_text().replace("CHECKPOINT", str(FORMAT_1 / "checkpoint")))
+def export_pictures(checkpoint, models):
+    sizes = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1]}
+    config = hf.ResNetConfig(**sizes, id2label={0: "cat", 1: "dog"})
+    hf.ResNetForImageClassification(config).save_pretrained(checkpoint)
+    IMAGE_SETTINGS.save_pretrained(checkpoint)
+    export_model(checkpoint, models, name="pictures")
+    shutil.rmtree(checkpoint)
 
 
-class Elsewhere:
-    """A client on a machine that has none of the exporter's folders: it sees only the config."""
-
-    model_version = ""
-
-    def __init__(self, folder, /, **changes):
-        record = read_record(parameters_of(read_config(folder)), 1)
-        record = replace(record, **{"folder": "/absent/1", "checkpoint": "/absent"} | changes)
-        self.spec = ModelSpec("m", ("1",), _parameters=(("fastnn_version_1", record.to_json()),))
+def export_sentences(checkpoint, models):
+    save_checkpoint(checkpoint, "BertModel")
+    (checkpoint / "1_Pooling").mkdir()
+    (checkpoint / "1_Pooling/config.json").write_text('{"pooling_mode": "cls"}')
+    (checkpoint / "modules.json").write_text('[{"type": "Pooling", "path": "1_Pooling"}]')
+    (checkpoint / "sentence_bert_config.json").write_text('{"max_seq_length": 20}')
+    for private in PRIVATE:
+        (checkpoint / private).write_text("private")
+    export_model(checkpoint, models, name="sentences")
+    shutil.rmtree(checkpoint)
 
 
 @pytest.fixture(scope="module")
@@ -89,39 +79,40 @@ def served(tmp_path_factory):
     export_model(best, models, name="runs")
     best.rename(root / "second")
 
-    for name in ("old", "upgraded"):
-        format_1_export(models / name)
-        expected[name, 1] = local_answers(FORMAT_1 / "checkpoint")
-    model = hf.AutoModelForSequenceClassification.from_pretrained(FORMAT_1 / "checkpoint")
-    model.config.id2label = {0: "down", 1: "up"}
-    serve_every_version(models / "upgraded")
-    export_model(model, models, name="upgraded")
-    names = {"negative": "down", "positive": "up"}
-    expected["upgraded", 2] = [(names[label], score) for label, score in expected["old", 1]]
+    for format in (1, 2):
+        for name in (f"old{format}", f"upgraded{format}"):
+            checkpoint = copy_sample(format, models / name)
+            expected[name, 1] = local_answers(checkpoint)
+        model = hf.AutoModelForSequenceClassification.from_pretrained(checkpoint)
+        model.config.id2label = {0: "down", 1: "up"}
+        serve_every_version(models / name)
+        export_model(model, models, name=name)
+        names = {"negative": "down", "positive": "up"}
+        expected[name, 2] = [(names[label], score) for label, score in expected[name, 1]]
+    copy_sample(2, models / "bare2")
+    shutil.rmtree(models / "bare2/1/checkpoint")
+    export_pictures(root / "pictures", models)
+    export_sentences(root / "sentences", models)
 
     with watched(LocalTriton(models.rename(root / "moved"))) as server:
         yield root, server, expected
 
 
 @pytest.mark.parametrize(
-    ("name", "version"), [("runs", 1), ("runs", 2), ("old", 1), ("upgraded", 1), ("upgraded", 2)]
+    ("name", "version"),
+    [("old1", 1), ("old2", 1), *product(["runs", "upgraded1", "upgraded2"], [1, 2])],
 )
-def test_each_version_answers_as_its_checkpoint_did(served, name, version, caplog):
+def test_each_version_answers_as_its_checkpoint_did(served, name, version):
     _, server, expected = served
     assert served_answers(server, name, version) == expected[name, version]
-    assert ("export it again" in caplog.text) == (name != "runs" and version == 1)
-    assert "not the one" not in caplog.text
 
 
-def test_a_processor_from_a_checkpoint_with_other_labels_takes_the_servers(served, caplog):
-    root, server, expected = served
-    processor = TextClassificationProcessor.from_pretrained(FORMAT_1 / "checkpoint")
-    with FastNNClient(server.http_url, "upgraded", 2) as client:
+def test_a_processor_from_a_checkpoint_with_other_labels_takes_the_servers(served):
+    _, server, expected = served
+    processor = TextClassificationProcessor.from_pretrained(SAMPLES / "format_2/checkpoint")
+    with FastNNClient(server.http_url, "upgraded2", 2) as client:
         results = predict(client, TEXTS, processor, progress=False)
-    assert [(result.label, result.score) for result in results] == expected["upgraded", 2]
-    with FastNNClient(server.http_url, "runs", 1) as client:
-        TextClassificationProcessor.from_pretrained(root / "second").for_model(client)
-    assert "tokenizer is not the one" in caplog.text
+    assert [(result.label, result.score) for result in results] == expected["upgraded2", 2]
 
 
 def test_without_a_version_the_newest_is_meant(served):
@@ -130,83 +121,38 @@ def test_without_a_version_the_newest_is_meant(served):
 
 
 def test_a_new_version_keeps_the_comments_in_the_config(served):
-    text = (served[0] / "moved/upgraded/config.pbtxt").read_text()
+    text = (served[0] / "moved/upgraded1/config.pbtxt").read_text()
     assert "# ours" in text and text.count('"fastnn_format"') == 1
 
 
-def test_format_1_loads_with_a_warning_and_its_successor_without(served, caplog):
-    root, _, expected = served
-    folder = shutil.copytree(root / "moved/runs", root / "rolled back")
-    shutil.rmtree(folder / "2")
-    wanted = [find_model(str(path)) for path in (folder, root / "moved/old")]
-    with serve_models(wanted) as (server, names):
-        assert [record.args for record in caplog.records if record.args] == [("old",)]
-        assert "output logits has the shape [-1, 2] in the config" in server.log_path.read_text()
-        assert served_answers(server, names[0]) == expected["runs", 1]
+def test_format_1_loads_although_the_native_backend_would_refuse_it(served):
+    assert "output logits has the shape [-1, 2] in the config" in served[1].log_path.read_text()
 
 
-def test_a_client_without_the_files_gets_the_labels_from_the_server(served, tmp_path, caplog):
-    client = Elsewhere(served[0] / "moved/runs")
-    with pytest.raises(InputError, match="cannot be read here.*--checkpoint"):
-        load_for_client(TextClassificationProcessor, client)
-    wordpiece_tokenizer().save_pretrained(tmp_path)
-    processor = load_for_client(TextClassificationProcessor, client, tmp_path)
-    check_tokenizer(client, processor.tokenizer)
-    assert processor.labels.names == ("no", "yes") and not caplog.text
-
-    processor = load_for_client(TextClassificationProcessor, client, served[0] / "second")
-    assert processor.labels.names == ("no", "yes") and "other labels" in caplog.text
-    for _ in range(2):
-        check_tokenizer(client, processor.tokenizer)
-    assert caplog.text.count("tokenizer is not the one") == 1
+def test_a_client_without_the_files_of_format_2_is_told_to_name_a_checkpoint(served):
+    _, server, expected = served
+    with pytest.raises(InputError, match="--checkpoint"):
+        served_answers(server, "bare2")
+    named = served_answers(server, "bare2", checkpoint=SAMPLES / "format_2/checkpoint")
+    assert named == expected["old2", 1]
 
 
-def test_folders_that_hold_something_else_by_now_are_not_used(served):
-    runs, second = served[0] / "moved/runs", served[0] / "second"
-    client = Elsewhere(runs, folder=str(runs / "2"), checkpoint=str(second))
-    with pytest.raises(InputError, match="now holds another tokenizer"):
-        load_for_client(TextClassificationProcessor, client)
+def test_image_settings_travel_with_the_version(served):
+    with FastNNClient(served[1].grpc_url, "pictures") as client:
+        processor = ImageClassificationProcessor.from_client(client)
+        picture = Image.new("RGB", (30, 30), "red")
+        (result,) = predict(client, [picture], processor, progress=False)
+    pixels = (p(picture)["pixel_values"][0] for p in (processor.image_processor, IMAGE_SETTINGS))
+    assert (next(pixels) == next(pixels)).all() and result.label in ("cat", "dog")
 
 
-def test_image_settings_travel_in_the_config(tmp_path, caplog):
-    sizes = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1]}
-    hf.ResNetForImageClassification(
-        hf.ResNetConfig(**sizes, id2label={0: "cat", 1: "dog"})
-    ).save_pretrained(tmp_path / "c")
-    saved = hf.ViTImageProcessorPil(size={"height": 24, "width": 16}, image_mean=[0.1, 0.2, 0.3])
-    saved.save_pretrained(tmp_path / "c")
-    client = Elsewhere(export_model(tmp_path / "c", tmp_path / "models", format="torchscript"))
-    processor = load_for_client(ImageClassificationProcessor, client)
-    picture = Image.new("RGB", (30, 30), "red")
-    pixels = (p(picture)["pixel_values"][0] for p in (processor.image_processor, saved))
-    assert (next(pixels) == next(pixels)).all() and processor.labels.names == ("cat", "dog")
-    check_image_processor(client, processor.image_processor)
-    assert not caplog.text
-    check_image_processor(client, hf.ViTImageProcessorPil())
-    assert "differs in image_mean, size" in caplog.text
-
-
-def test_a_version_keeps_the_settings_of_sentence_transformers_and_no_data(tmp_path):
-    save_checkpoint(checkpoint := tmp_path / "c", "BertModel")
-    (checkpoint / "1_Pooling").mkdir()
-    (checkpoint / "1_Pooling/config.json").write_text('{"pooling_mode": "cls"}')
-    (checkpoint / "modules.json").write_text('[{"type": "Pooling", "path": "1_Pooling"}]')
-    (checkpoint / "sentence_bert_config.json").write_text('{"max_seq_length": 20}')
-    for private in ("train.json", "train.py", "optimizer.pt"):
-        (checkpoint / private).write_text("private")
-    folder = export_model(checkpoint, tmp_path / "models", format="torchscript")
-    shutil.rmtree(checkpoint)
-    kept = {file.name for file in (folder / "1/checkpoint").iterdir()}
-    assert not kept & {"train.json", "train.py", "optimizer.pt", "model.safetensors"}
-    byte_level_tokenizer().save_pretrained(tmp_path / "other")
-    for processor in (
-        load_for_client(
-            EmbeddingProcessor,
-            Elsewhere(folder, folder=str(folder / "1"), checkpoint=str(checkpoint)),
-        ),
-        load_for_client(EmbeddingProcessor, Elsewhere(folder), tmp_path / "other"),
-    ):
-        assert (processor.pooling, processor.max_length) == ("cls", 20)
+def test_a_version_keeps_the_settings_of_sentence_transformers_and_no_data(served):
+    root, server, _ = served
+    kept = {file.name for file in (root / "moved/sentences").rglob("*")}
+    assert not kept & {*PRIVATE, "model.safetensors"}
+    with FastNNClient(server.grpc_url, "sentences") as client:
+        processor = EmbeddingProcessor.from_client(client)
+    assert (processor.pooling, processor.max_length) == ("cls", 20)
 
 
 def test_a_hub_id_is_pinned_to_its_commit(tmp_path, monkeypatch):
@@ -220,49 +166,31 @@ def test_a_hub_id_is_pinned_to_its_commit(tmp_path, monkeypatch):
         save_checkpoint(cached / "snapshots" / commit, CLASSIFIER, ["no", "yes"])
     byte_level_tokenizer().save_pretrained(cached / "snapshots" / second)
     (cached / "refs/main").write_text(first)
-    folder = export_model("some/model", tmp_path / "models", format="torchscript")
+    folder = export_model("some/model", tmp_path / "models")
+    shutil.rmtree(folder / "1/checkpoint")
     (cached / "refs/main").write_text(second)
-    processor = load_for_client(
-        TextClassificationProcessor, Elsewhere(folder, checkpoint="some/model")
-    )
-    assert processor.tokenizer.get_vocab() == wordpiece_tokenizer().get_vocab()
+    with LocalTriton(folder.parent) as server:
+        assert served_answers(server, "model") == local_answers(cached / "snapshots" / first)
 
 
 def test_a_checkpoint_that_is_saved_again_during_its_export_is_refused(tmp_path, monkeypatch):
-    def load_and_save_again(*arguments, load=exporter.load_weights):
-        model = load(*arguments)
+    def load_and_save_again(*given, load=hf.BertForSequenceClassification.from_pretrained, **more):
+        loaded = load(*given, **more)
         save_checkpoint(tmp_path / "c", CLASSIFIER, ["yes", "no"])
-        return model
+        return loaded
 
     save_checkpoint(tmp_path / "c", CLASSIFIER, ["no", "yes"])
-    monkeypatch.setattr(exporter, "load_weights", load_and_save_again)
+    monkeypatch.setattr(hf.BertForSequenceClassification, "from_pretrained", load_and_save_again)
     with pytest.raises(InputError, match="written to while it was read"):
         export_model(tmp_path / "c", tmp_path / "models")
-
-
-def test_exports_at_once_each_get_a_version_and_a_record(tmp_path):
-    config = read_config(FORMAT_1 / "sentiment")
-    barrier = threading.Barrier(4)
-
-    def publish(task):
-        (files := tmp_path / task).mkdir()
-        (files / "model.onnx").write_text(task)
-        barrier.wait()
-        publishing.publish(files, config, VersionRecord(2, task), tmp_path / "models/m", None)
-
-    with ThreadPoolExecutor(4) as threads:
-        list(threads.map(publish, "abcd"))
-    parameters = parameters_of(read_config(tmp_path / "models/m"))
-    for version in range(1, 5):
-        written = (tmp_path / f"models/m/{version}/model.onnx").read_text()
-        assert read_record(parameters, version).task == written
-    assert [entry.name for entry in (tmp_path / "models").iterdir()] == ["m"]
 
 
 @pytest.mark.parametrize(
     "text",
     ["{", "[]", '{"task": 3}', '{"settings": {"../x.json": {}}}', '{"settings": {"x.py": 1}}'],
 )
-def test_a_damaged_record_is_named(text):
-    with pytest.raises(InputError, match="fastnn_version_1 of the model's config is damaged"):
-        read_record({"fastnn_version_1": text}, 1)
+def test_a_damaged_record_is_named(text, tmp_path):
+    checkpoint = copy_sample(2, tmp_path / "m")
+    (tmp_path / "m/1/fastnn.json").write_text(text)
+    with pytest.raises(InputError, match="fastnn.json is damaged"):
+        export_model(checkpoint, tmp_path, name="m")

@@ -1,9 +1,10 @@
+"""What the local Triton fetches or exports into its cache, and the Python that runs its models."""
+
 import os
 import platform
+import shutil
 import subprocess
 import sys
-import threading
-import time
 import venv
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -13,94 +14,140 @@ import numpy as np
 import pytest
 import torch
 from serving.reference_client import infer
+from serving.repositories import copy_bundled, start_serving
+from text.tiny_checkpoints import save_checkpoint
 
 from fastnn_client import FastNNError, LocalTriton, export_model
-from fastnn_client._export.cache_folder import cache_folder, cached
-from fastnn_client._serving import interpreters
-from fastnn_client._serving.distribution import unpack
-from fastnn_client._serving.installer import pip
 
 
 @pytest.fixture
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("FASTNN_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache"
+def index(cache, tmp_path, monkeypatch):
+    """Pip finds only the empty wheels that the test adds."""
+    (folder := tmp_path / "index").mkdir()
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(folder))
+
+    def add(name, version):
+        with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+            info = f"{name}-{version}.dist-info"
+            wheel.writestr(
+                f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}"
+            )
+            wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+            wheel.writestr(f"{info}/RECORD", "")
+
+    return add
 
 
-def test_the_cache_follows_the_environment(cache, tmp_path, monkeypatch):
+def another_python(*minors):
+    pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
+    for minor in set(minors) - {sys.version_info.minor}:
+        name = f"python3.{minor}"
+        for found in (*pyenv.glob(f"versions/*/bin/{name}"), shutil.which(name)):
+            if found and not subprocess.run([found, "-V"], check=False).returncode:
+                return found
+    pytest.skip("no such Python is installed")
+
+
+def exported_on_first_use(repository, checkpoint):
+    return copy_bundled("distilbert-squad", repository / "answerer", checkpoint).parent
+
+
+def save_answerer(folder, seed=0):
+    model = save_checkpoint(folder, "BertForQuestionAnswering", seed=seed, type_vocab_size=1)
+    batch = {"input_ids": torch.tensor([[2, 9, 8, 3]]), "attention_mask": torch.ones(1, 4).long()}
+    expected = model(**batch).start_logits.detach()
+
+    def check(server):
+        found = infer(server, "answerer", batch)["start_logits"]
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+
+    return check
+
+
+def test_the_cache_follows_the_environment(cache, index, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
-    assert cache_folder() == cache
+    with LocalTriton(models=[]):
+        assert not (tmp_path / "xdg").exists()
     monkeypatch.delenv("FASTNN_CACHE")
-    assert cache_folder() == tmp_path / "xdg/fastnn"
+    with pytest.raises(FastNNError, match="pip could not fetch"):
+        LocalTriton(models=[]).start()
+    assert (tmp_path / "xdg/fastnn/triton").is_dir()
 
 
-def test_starts_at_once_build_once(cache):
-    builds, barrier = [], threading.Barrier(4)
+def test_a_checkpoint_is_exported_once_and_again_when_it_changes(cache, tmp_path, capsys):
+    checkpoint = tmp_path / "my checkpoint"
+    repository, check = exported_on_first_use(tmp_path / "m", checkpoint), save_answerer(checkpoint)
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(LocalTriton.start, [LocalTriton(repository) for _ in "ab"])
+    assert capsys.readouterr().err.count("Exporting") == 1
+    check(second)
+    second.stop()
+    (old,) = cache.glob("exports/**/model.onnx")
 
-    def build(folder):
-        builds.append(folder)
-        time.sleep(0.2)
-        (folder / "file").write_text("whole")
-
-    def start(_):
-        barrier.wait()
-        return (cached("thing", build) / "file").read_text()
-
-    with ThreadPoolExecutor(4) as threads:
-        assert list(threads.map(start, range(4))) == ["whole"] * 4
-    assert len(builds) == 1
-
-
-def test_a_build_that_was_killed_is_never_used(cache):
-    code = (
-        "import os; from fastnn_client._export.cache_folder import cached\n"
-        "cached('thing', lambda folder: ((folder / 'half').touch(), os._exit(9)))"
-    )
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 9
-    folder = cached("thing", lambda folder: (folder / "whole").touch())
-    assert [file.name for file in folder.glob("[!.]*")] == ["whole"]
+    check = save_answerer(checkpoint, seed=1)
+    with second:
+        check(second)
+    assert old.exists()  # the first server still uses it
+    first.stop()
+    (new,) = set(cache.glob("exports/**/model.onnx")) - {old}
+    new.write_text("cut short")
+    with second:
+        check(second)
+    assert "cache is damaged" in capsys.readouterr().err and not old.exists()
 
 
-@pytest.mark.parametrize(
-    "damage", [Path.unlink, lambda file: file.write_text("cut"), lambda file: file.chmod(0o644)]
-)
-def test_a_damaged_cache_is_mended_or_named(cache, damage):
-    def build(folder):
-        (folder / "program").write_text("whole")
-        (folder / "program").chmod(0o755)
+def test_a_new_commit_on_the_hub_is_exported(cache, tmp_path, monkeypatch):
+    from huggingface_hub import constants
 
-    def offline(folder):
-        raise FastNNError("no network")
-
-    damage(file := cached("thing", build) / "program")
-    with pytest.raises(FastNNError, match="cache is damaged, as .*/thing/program .*no network"):
-        cached("thing", offline)
-    cached("thing", build)
-    assert cached("thing", offline) == file.parent
-    assert file.read_text() == "whole" and os.access(file, os.X_OK)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    (hub := tmp_path / "models--some--model").joinpath("refs").mkdir(parents=True)
+    repository = exported_on_first_use(tmp_path / "m", "some/model")
+    for seed, commit in enumerate(["a" * 40, "b" * 40]):
+        check = save_answerer(hub / "snapshots" / commit, seed)
+        (hub / "refs/main").write_text(commit)
+        with LocalTriton(repository) as server:
+            check(server)
 
 
-def test_a_wheel_with_another_hash_is_not_unpacked(tmp_path):
-    with zipfile.ZipFile(tmp_path / "other.whl", "w") as wheel:
-        wheel.writestr("file", "text")
+def test_a_fetch_that_was_killed_is_never_used(cache, index):
+    (cache / "triton").unlink()
+    with start_serving("--model", "simple") as process:
+        assert "Fetching Triton" in process.stderr.readline()
+        process.kill()
+    with pytest.raises(FastNNError, match="^pip could not fetch"):
+        LocalTriton(models=[]).start()
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.chmod(0o644)])
+def test_a_damaged_cache_that_cannot_be_mended_is_named(cache, usual_cache, index, damage):
+    (cache / "triton").unlink()
+    locks = shutil.ignore_patterns("*.lock")
+    shutil.copytree(usual_cache / "triton", cache / "triton", False, locks, os.symlink)
+    (program,) = cache.glob("triton/[!.]*/**/bin/tritonserver")
+    shutil.copy(program, own := cache / "own")
+    damage(own.replace(program))
+    with pytest.raises(FastNNError, match="cache is damaged, as .*/tritonserver .*could not fetch"):
+        LocalTriton(models=[]).start()
+
+
+def test_a_wheel_with_another_hash_is_not_unpacked(cache, index):
+    (cache / "triton").unlink()
+    index("nvidia_pytriton", "0.7.0")
     with pytest.raises(FastNNError, match="SHA-256"):
-        unpack(tmp_path / "other.whl", tmp_path / "out")
-    assert not (tmp_path / "out").exists()
+        LocalTriton(models=[]).start()
+    assert not list(cache.glob("triton/[!.]*"))
 
 
-def test_pip_runs_for_a_python_without_it(tmp_path):
+@pytest.mark.skipif(np.__version__ < "2", reason="needs numpy 2 to leak into the server")
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="this Python's packages are not shared")
+def test_a_python_without_pip_gets_numpy_and_the_round_trip_catches_numpy_2(cache, index, tmp_path):
     venv.create(tmp_path / "bare", with_pip=False, symlinks=True)
-    wheel = tmp_path / "sample-1-py3-none-any.whl"
-    with zipfile.ZipFile(wheel, "w") as archive:
-        archive.writestr(
-            "sample-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: sample\nVersion: 1"
-        )
-        archive.writestr("sample-1.dist-info/WHEEL", "Wheel-Version: 1.0")
-    python = str(tmp_path / "bare/bin/python")
-    pip(python, "download", str(wheel), "--no-index", f"--dest={tmp_path / 'out'}")
-    assert (tmp_path / "out" / wheel.name).exists()
-    with pytest.raises(FastNNError, match="No matching distribution"):
-        pip(python, "download", "absent", "--no-index", f"--dest={tmp_path / 'out'}")
+    (cache / "packages").unlink()
+    index("numpy", "1.26.4")  # being empty, it hides nothing
+    with pytest.raises(FastNNError, match="failed its check"):
+        LocalTriton(models=[], python=tmp_path / "bare/bin/python").start()
 
 
 def test_an_old_glibc_says_what_to_do(monkeypatch):
@@ -109,27 +156,19 @@ def test_an_old_glibc_says_what_to_do(monkeypatch):
         LocalTriton().start()
 
 
-def test_a_python_that_does_not_fit_says_what_to_do(monkeypatch):
+def test_a_python_that_does_not_fit_says_what_to_do():
     with pytest.raises(FastNNError, match="not a working Python.*--url"):
         LocalTriton(python="/no/such/python").start()
-    monkeypatch.delenv("FASTNN_PYTHON", raising=False)
-    monkeypatch.setattr(interpreters, "VERSIONS", ())
-    with pytest.raises(FastNNError, match="needs Python 3.10 to 3.12.*FASTNN_PYTHON.*--url"):
-        LocalTriton().start()
+    with pytest.raises(FastNNError, match="needs Python 3.10 to 3.12, but.*--url"):
+        LocalTriton(python=another_python(9, 13, 14)).start()
 
 
 @pytest.mark.full
-def test_another_python_gets_only_the_packages_that_its_models_need(cache, tmp_path, monkeypatch):
-    ours = "{}.{}".format(*sys.version_info)
-    monkeypatch.delenv("FASTNN_PYTHON", raising=False)
-    monkeypatch.setattr(interpreters, "VERSIONS", tuple(set(interpreters.VERSIONS) - {ours}))
-    try:
-        interpreters.find_interpreter(None)
-    except FastNNError:
-        pytest.skip("no second Python from 3.10 to 3.12 is installed")
+def test_another_python_gets_only_the_packages_that_its_models_need(cache, tmp_path):
+    (cache / "packages").unlink()
     model, rows = torch.nn.Linear(4, 2), torch.arange(12.0).view(3, 4)
     export_model(model, tmp_path / "models", example=rows)
-    with LocalTriton(tmp_path / "models") as server:
+    with LocalTriton(tmp_path / "models", python=another_python(10, 11, 12)) as server:
         served = infer(server, "linear", {"input": rows})["output"]
     np.testing.assert_allclose(served, model(rows).detach(), atol=1e-5)
     installed = {folder.name.partition("-")[0] for folder in cache.glob("packages/*/[!.]*")}

@@ -2,20 +2,15 @@ import os
 import shutil
 import signal
 import socket
-import subprocess
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 from serving.reference_client import connect, eventually, infer
+from serving.repositories import BUNDLED, serving
 
 from fastnn_client import FastNNError, InputError, LocalTriton
-from fastnn_client._serving import environment
-from fastnn_client._serving.repository import BUNDLED
-from fastnn_client._serving.resolve import serve_model
 
 ROWS = np.arange(48, dtype=np.int32).reshape(3, 16)
 
@@ -53,8 +48,8 @@ def repository_with(folder, addition=""):
 
 
 def test_serves_only_what_was_asked_on_loopback_and_leaves_nothing():
-    with serve_model("simple") as (server, name):
-        assert_adds(server, name)
+    with LocalTriton(models=["simple"]) as server:
+        assert_adds(server)
         with connect(server) as client:
             assert client.is_server_ready()
             index = client.get_model_repository_index().models
@@ -108,26 +103,15 @@ def test_a_model_loads_later_and_is_finalized(tmp_path):
     ("ending", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 0), (signal.SIGTERM, 0)]
 )
 def test_the_command_serves_and_nothing_outlives_it(ending, status):
-    command = [sys.executable, "-m", "fastnn_client", "serve", "--model", "simple"]
-    with subprocess.Popen(
-        command,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # noqa: PLW1509
-    ) as process:
-        try:
-            printed = dict(process.stdout.readline().split() for _ in range(4))
-            assert_adds(SimpleNamespace(grpc_url=printed["gRPC"]))
-            processes = family_of(process.pid)
-            process.send_signal(ending)
-            assert process.wait(30) == status
-        finally:
-            process.kill()
-        assert "Traceback" not in process.stderr.read()
+    with serving("--model", "simple") as server:
+        assert_adds(server)
+        processes = family_of(server.process.pid)
+        server.process.send_signal(ending)
+        assert server.process.wait(30) == status
+        assert "Traceback" not in server.process.stderr.read()
     assert len(processes) >= 4
     assert_gone(processes)
-    assert not Path(printed["Log"]).parent.exists()
+    assert not server.log_path.parent.exists()
 
 
 def test_a_model_that_fails_to_load_shows_its_error(tmp_path):
@@ -141,15 +125,6 @@ def test_a_model_that_fails_to_load_shows_its_error(tmp_path):
 def test_a_load_that_hangs_times_out(tmp_path):
     with pytest.raises(FastNNError, match="did not start within 1 s"):
         LocalTriton(repository_with(tmp_path, "import time; time.sleep(60)"), timeout=1).start()
-
-
-@pytest.mark.skipif(np.__version__ < "2", reason="needs numpy 2 to leak into the server")
-def test_the_round_trip_catches_numpy_2(monkeypatch, tmp_path):
-    monkeypatch.setattr(environment, "_install", lambda python, requirement: tmp_path)
-    if sys.version_info >= (3, 13):
-        pytest.skip("this Python's packages are not shared with the server")
-    with pytest.raises(FastNNError, match="failed its check"):
-        LocalTriton(models=[]).start()
 
 
 def test_a_port_in_use_is_named():

@@ -8,11 +8,10 @@ import pytest
 from PIL import Image
 from serving.picture_server import picture_server
 from serving.reference_client import stream
+from serving.repositories import BUNDLED, parameters_of
 from tritonclient.utils import InferenceServerException
 
 from fastnn_client import LocalTriton
-from fastnn_client._export.config import parameters_of, read_config
-from fastnn_client._serving.repository import BUNDLED
 
 CODE = """
 from decoupled import DecoupledModel
@@ -56,7 +55,7 @@ def read(tmp_path_factory):
             return chunk["text"][0].decode()
 
         yield read
-    assert parameters_of(read_config(root / "reader"))["allow_image_urls"] == "false"
+    assert parameters_of(root / "reader")["allow_image_urls"] == "false"
 
 
 @pytest.mark.parametrize(

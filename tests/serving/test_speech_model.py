@@ -9,8 +9,7 @@ import transformers as hf
 from scipy.signal import resample_poly
 from serving.reference_client import eventually, is_working, stream
 
-from fastnn_client import FastNNClient
-from fastnn_client._serving.resolve import serve_model
+from fastnn_client import FastNNClient, LocalTriton
 
 pytestmark = pytest.mark.full
 
@@ -20,7 +19,7 @@ TEXT = "The morning train was late. We walked along the river. Then we had coffe
 @pytest.fixture(scope="module")
 def server():
     pytest.importorskip("piper", reason="needs the [tts] extra")
-    with serve_model("tts") as (server, _):
+    with LocalTriton(models=["tts"]) as server:
         yield server
 
 

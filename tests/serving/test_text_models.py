@@ -12,11 +12,11 @@ import transformers as hf
 from PIL import Image
 from serving.picture_server import picture_server
 from serving.reference_client import eventually, is_working, stream, stream_http
+from serving.repositories import copy_bundled
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tritonclient.utils import InferenceServerException
 
-from fastnn_client import FastNNClient
-from fastnn_client._serving.resolve import serve_model
+from fastnn_client import FastNNClient, LocalTriton
 
 PROMPT = "Once upon a time"
 COUNTS = ("return_finish_reason", "return_num_input_tokens", "return_num_output_tokens")
@@ -75,10 +75,12 @@ class Llm:
 
 @pytest.fixture(scope="module", params=["tiny", pytest.param("llm", marks=pytest.mark.full)])
 def llm(request, tmp_path_factory):
-    name, checkpoint = "llm", "HuggingFaceTB/SmolLM2-135M-Instruct"
-    if request.param == "tiny":
-        name = checkpoint = tiny_checkpoint(tmp_path_factory.mktemp("tiny"))
-    with serve_model(name) as (server, name):
+    name, checkpoint, repository = request.param, "HuggingFaceTB/SmolLM2-135M-Instruct", None
+    if name == "tiny":
+        checkpoint = tiny_checkpoint(tmp_path_factory.mktemp("tiny"))
+        repository = tmp_path_factory.mktemp("models")
+        copy_bundled("llm", repository / name, checkpoint)
+    with LocalTriton(repository, models=[name]) as server:
         yield Llm(server, name, checkpoint)
 
 
@@ -191,7 +193,7 @@ def test_a_break_stops_the_model_within_a_few_tokens(llm, url):
 
 @pytest.fixture(scope="module")
 def vlm():
-    with serve_model("vlm", allow_image_urls=True) as (server, _):
+    with LocalTriton(models=["vlm"], allow_image_urls=True) as server:
         yield server
 
 
