@@ -1,19 +1,12 @@
-import signal
+from contextlib import closing
 
 import pytest
 from client.driving import background_loop, connect, connectors  # noqa: F401
+from client.scripted import ScriptedGrpc, ScriptedHttp
 from client.zoo import write_zoo
 from server_watch import watched
 
 from fastnn_client import LocalTriton
-
-
-@pytest.fixture(scope="session", autouse=True)
-def ctrl_c_interrupts():
-    """A shell starts its background jobs with SIGINT ignored."""
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, inherited)
 
 
 @pytest.fixture(scope="session")
@@ -27,3 +20,15 @@ def zoo(tmp_path_factory):
 @pytest.fixture(params=["http", "grpc"])
 def url(request, zoo):
     return getattr(zoo, f"{request.param}_url")
+
+
+@pytest.fixture(scope="session")
+def scripted_http():
+    with closing(ScriptedHttp()) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")  # while it runs, grpcio cannot prepare for a fork
+def scripted_grpc():
+    with closing(ScriptedGrpc()) as server:
+        yield server

@@ -1,25 +1,14 @@
-"""Replies that no real Triton can be made to send, from a scripted HTTP server."""
+"""Replies that no real Triton can be made to send, from scripted servers."""
 
 import json
-import socketserver
-import threading
 import tracemalloc
 
 import pytest
+from client.internals import override
+from client.scripted import DECOUPLED, EVENTS, TENSOR, chunked, response
 from tritonclient.grpc import service_pb2
 
-from fastnn_client import ProtocolError, ServerError, TransportError, Unavailable
-from fastnn_client._codecs.grpc import decode_reply
-from fastnn_client._protocol import limits
-
-TENSOR = {"name": "y", "datatype": "INT8", "shape": [-1]}
-METADATA = {"inputs": [TENSOR], "outputs": [TENSOR]}
-EVENTS = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n"
-
-
-def response(body, status=200, length=None, more=""):
-    length = len(body) if length is None else length
-    return f"HTTP/1.1 {status} X\r\nContent-Length: {length}\r\n{more}\r\n".encode() + body
+from fastnn_client import FastNNClient, ProtocolError, ServerError, TransportError, Unavailable
 
 
 def binary(count, size, data, length=None):
@@ -31,40 +20,11 @@ def binary(count, size, data, length=None):
     )
 
 
-def chunked(*pieces):
-    body = b"".join(b"%x\r\n%s\r\n" % (len(piece), piece) for piece in pieces)
-    return EVENTS + b"Transfer-Encoding: chunked\r\n\r\n" + body
-
-
-class Handler(socketserver.StreamRequestHandler):
-    def handle(self):
-        while line := self.rfile.readline():
-            headers = dict(h.decode().split(": ", 1) for h in iter(self.rfile.readline, b"\r\n"))
-            self.rfile.read(int(headers["Content-Length"]))
-            if line.startswith(b"POST"):
-                self.wfile.write(self.server.reply)
-                return
-            config = {"model_transaction_policy": {"decoupled": b"/streamer" in line}}
-            self.wfile.write(
-                response(json.dumps(config if b"/config" in line else METADATA).encode())
-            )
-
-
-@pytest.fixture(scope="module")
-def scripted():
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
-        server.daemon_threads, server.handle_error = True, lambda *_: None
-        server.url = f"http://127.0.0.1:{server.server_address[1]}"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.shutdown()
-
-
 @pytest.fixture(params=[0, 2], ids=["sync", "async"])
-def client_for(request, connectors, scripted):
+def client_for(request, connectors, scripted_http):
     def make(model, reply):
-        scripted.reply = reply
-        return connectors[request.param](scripted.url, model, retries=0)
+        url = scripted_http.play(reply, config=DECOUPLED if model == "streamer" else None)
+        return connectors[request.param](url, model, retries=0)
 
     return make
 
@@ -120,17 +80,20 @@ def test_json_may_be_nested_and_hold_nulls(client_for):
     assert (out.y.tolist(), out.model_version) == ([[1, 2], [3, 4]], "")
 
 
-def test_grpc_typed_contents_are_read_and_checked():
+def test_grpc_typed_contents_are_read_and_checked(scripted_grpc):
+    def request():
+        with FastNNClient(scripted_grpc.play(reply.SerializeToString()), "model") as client:
+            return client.request([[1]])
+
     reply = service_pb2.ModelInferResponse()
     reply.outputs.add(name="t", datatype="BYTES", shape=[1]).contents.bytes_contents.append(b"\xff")
     numbers = reply.outputs.add(name="y", datatype="INT8", shape=[1, 2]).contents.int_contents
     numbers.extend([1, -128])
-    outputs = decode_reply(reply.SerializeToString(), {}).outputs
-    assert [tensor.array.tolist() for tensor in outputs] == [[b"\xff"], [[1, -128]]]
+    assert [value.tolist() for value in request().values()] == [[[1, -128]], [b"\xff"]]
     for wrong, message in ([1, 300], "does not fit"), ([1], "does not have the shape"):
         numbers[:] = wrong
         with pytest.raises(ProtocolError, match=message):
-            decode_reply(reply.SerializeToString(), {})
+            request()
 
 
 GOOD = b'data: {"y": [1, 2]}\n\n'
@@ -145,7 +108,7 @@ STREAMS = {
 
 @pytest.mark.parametrize("case", STREAMS)
 def test_a_bad_stream_never_ends_quietly(client_for, case, monkeypatch):
-    monkeypatch.setattr(limits, "EVENT_BYTES", 2**20)
+    override(monkeypatch, event_bytes=2**20)
     reply, kind, message = STREAMS[case]
     chunks = client_for("streamer", reply).stream([[1]])
     assert next(chunks).y.tolist() == [1, 2]

@@ -5,11 +5,10 @@ import numpy as np
 import pytest
 import torch
 from client.driving import executions
+from client.internals import override
 from client.zoo import DATATYPES
 
-from fastnn_client import InputError, ModelSpec, RequestTimeout, ServerError, TensorSpec
-from fastnn_client._binding.binding import Binder
-from fastnn_client._protocol import limits
+from fastnn_client import FastNNClient, InputError, RequestTimeout, ServerError
 
 IDS = [[1, 2, 3], [4, 5, 6]]
 Positional = namedtuple("Positional", "first ids middle text")
@@ -173,16 +172,15 @@ def test_missing_axes(connect, zoo):
         connect(zoo, "flat").request(torch.ones(2))
 
 
-def test_several_texts_that_become_one_row_are_warned_of_once(caplog):
-    def bind(shape, *batches):
-        spec = ModelSpec("m", inputs=(TensorSpec("text", "BYTES", shape),), max_batch_size=8)
-        binder = Binder(spec, {}, {})
-        return [binder.bind({"text": batch}).rows for batch in batches]
+def test_several_texts_that_become_one_row_are_warned_of_once(zoo, caplog):
+    def shapes(name, *batches):
+        return [client.request({name: batch})[f"{name}_out"].shape for batch in batches]
 
-    assert bind((-1, 1), ["a", "b"]) + bind((-1, 2), ["a", "b"]) == [2, 1]
-    assert bind((-1, -1), ["a"], [["a", "b"]], [["a"], ["b"]]) == [1, 1, 2]
+    client = FastNNClient(zoo.http_url, "texts")
+    assert shapes("two", ["a", "b"]) == [(2,)]
+    assert shapes("any", ["a"], [["a", "b"]], [["a"], ["b"]]) == [(1,), (1, 2), (2, 1)]
     assert not caplog.records
-    assert bind((-1, -1), ["a", "b"], ["a", "b", "c"]) == [1, 1]
+    assert shapes("any", ["a", "b"], ["a", "b", "c"]) == [(2,), (3,)]
     assert ["2 texts" in message for message in caplog.messages] == [True]
 
 
@@ -203,7 +201,7 @@ def test_a_large_batch_is_split_and_joined_in_order(connect, zoo):
 def test_too_many_bytes_are_split_where_there_is_a_batch_axis(connect, zoo, monkeypatch):
     client, flat = connect(zoo, "rows"), connect(zoo, "flat")
     client.describe(), flat.describe()
-    monkeypatch.setattr(limits, "MESSAGE_BYTES", 2**16 + 1000)
+    override(monkeypatch, message_bytes=2**16 + 1000)
     assert client.request(torch.ones(3, 100)).rows.flatten().tolist() == [2, 2, 1]
     with pytest.raises(InputError, match="row 0 alone"):
         client.request(torch.ones(2, 300))

@@ -5,31 +5,25 @@ import contextlib
 import os
 import resource
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import psutil
 import pytest
-from client.driving import eventually
+from client.driving import eventually, for_each
+from client.internals import has_open_grpc_calls, override
 from client.relay import Relay
 
 from fastnn_client import AsyncFastNNClient, FastNNClient, RequestTimeout
-from fastnn_client._transports import grpc_channels, grpc_connections, grpc_monitor, http_pool
-from fastnn_client._transports.http_response import Response
 
 
 @pytest.fixture
 def proxy_to(zoo):
     with contextlib.ExitStack() as stack:
         yield lambda connect: stack.enter_context(contextlib.closing(Relay(connect.url(zoo))))
-
-
-@pytest.fixture
-def quick_probes(monkeypatch):
-    monkeypatch.setattr(grpc_connections, "_SILENT_SECONDS", 0.01)
-    monkeypatch.setattr(grpc_connections, "_SECONDS_TO_CONFIRM", 0.01)
-    monkeypatch.setattr(grpc_connections, "_PROBE_SECONDS", 0.3)
 
 
 def answer(client, value, **options):
@@ -40,30 +34,29 @@ def test_a_connection_that_was_idle_for_long_is_not_trusted(connect, proxy_to, m
     proxy = proxy_to(connect)
     client = connect(proxy.url, "ticker", retries=0)
     assert len(list(client.stream(0))) == 3
-    eventually(lambda: not any(c.calls for c in grpc_monitor.monitor.connections.copy()))
+    eventually(lambda: not has_open_grpc_calls())
     proxy.silence()
-    monkeypatch.setattr(http_pool, "_IDLE_SECONDS", 0)
-    monkeypatch.setattr(grpc_channels, "_IDLE_SECONDS", 0)
+    override(monkeypatch, idle_seconds=0)
     assert len(list(client.stream(0))) == 3
 
 
-@pytest.mark.parametrize("kind", [1, 3], ids=["sync", "async"])
-def test_a_silent_grpc_connection_costs_no_request(connectors, kind, proxy_to, quick_probes):
-    proxy = proxy_to(connectors[kind])
-    client = connectors[kind](proxy.url, "rows")
-    results = client.map([[[[value]]] for value in range(20)])
-    assert int(next(results).x_out) == 0
-    proxy.silence()
-    assert answer(client, 7) == 7
-    assert [int(out.x_out) for out in results] == list(range(1, 20))
+def test_a_silent_grpc_connection_is_replaced_and_a_slow_model_waited_for(connectors, proxy_to):
+    def silent(connect):
+        proxy = proxy_to(connect)
+        client = connect(proxy.url, "rows")
+        results = client.map([[[[value]]] for value in range(20)])
+        assert int(next(results).x_out) == 0
+        proxy.silence()
+        assert answer(client, 7) == 7
+        assert [int(out.x_out) for out in results] == list(range(1, 20))
 
+    def slow(connect):
+        plan = {"count": 1, "pause": 4.0}  # longer than it takes to give a silent one up
+        client = connect(proxy_to(connect).url, "ticker", retries=0)
+        assert int(client.request(7, parameters=plan).tick) == 7
 
-def test_a_slow_model_is_not_a_silent_connection(connectors, proxy_to, monkeypatch):
-    monkeypatch.setattr(grpc_connections, "_SECONDS_TO_CONFIRM", 20)
-    monkeypatch.setattr(grpc_connections, "_PROBE_SECONDS", 0.05)
-    monkeypatch.setattr(grpc_connections, "_SILENT_SECONDS", 0.01)
-    proxy = proxy_to(connectors[1])
-    assert answer(connectors[1](proxy.url, "rows", retries=0), -600) == -600
+    cases = [(check, connect) for check in (silent, slow) for connect in connectors[1::2]]
+    for_each(cases, lambda case: case[0](case[1]))
 
 
 @pytest.mark.parametrize("kind", [0, 2], ids=["sync", "async"])
@@ -96,8 +89,7 @@ def test_a_gather_larger_than_the_limit_on_descriptors(url, shared_memory):
 
 @pytest.mark.parametrize("kind", [0, 2], ids=["sync", "async"])
 def test_waiting_for_a_connection_ends_with_a_turn_or_a_timeout(connectors, kind, zoo, monkeypatch):
-    monkeypatch.setattr(http_pool, "_ASSURED_CONNECTIONS", 1)
-    monkeypatch.setattr(http_pool, "_MOST_CONNECTIONS", 1)
+    override(monkeypatch, http_connections=1)
     client, once = connectors[kind](zoo, "ticker"), {"count": 1}
     with ThreadPoolExecutor(1) as threads:
         with client.stream(0, parameters={"count": 1, "ending": "silence"}):
@@ -122,11 +114,26 @@ def test_a_cancelled_task_stays_cancelled_at_every_step_of_connecting(url):
         asyncio.run(cancel_after(turns))
 
 
+@contextlib.contextmanager
+def ctrl_c_at(is_the_place):
+    """Interrupt this thread as it enters the first function whose frame `is_the_place`."""
+
+    def watch(frame, event, _):
+        if event == "call" and is_the_place(frame):
+            raise KeyboardInterrupt  # which also ends the watching
+
+    sys.setprofile(watch)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            yield
+    finally:
+        sys.setprofile(None)
+
+
 @pytest.mark.parametrize("while_handling_another", [False, True])
-def test_ctrl_c_in_the_http_parser_stays_ctrl_c(zoo, monkeypatch, while_handling_another):
+def test_ctrl_c_in_the_http_parser_stays_ctrl_c(zoo, while_handling_another):
     def interrupted():
-        with pytest.raises(KeyboardInterrupt), monkeypatch.context() as patch:
-            patch.setattr(Response, "on_body", lambda *_: signal.raise_signal(signal.SIGINT))
+        with ctrl_c_at(lambda frame: frame.f_code.co_name == "on_body"):  # httptools calls that
             answer(client, 2)
 
     with FastNNClient(zoo.http_url, "rows") as client:
@@ -141,28 +148,37 @@ def test_ctrl_c_in_the_http_parser_stays_ctrl_c(zoo, monkeypatch, while_handling
         assert answer(client, 3) == 3
 
 
-def test_ctrl_c_that_leaves_grpcs_lock_held_stops_nothing(zoo, monkeypatch):
-    release, held = threading.Condition.__exit__, []
+def test_ctrl_c_that_leaves_grpcs_lock_held_stops_nothing(zoo):
+    held = []
 
-    def interrupt_before_release(condition, *exception):
-        if threading.current_thread() is threading.main_thread() and not held:
-            held.append(condition)
-            raise KeyboardInterrupt
-        return release(condition, *exception)
+    def is_releasing_a_lock(frame):
+        if frame.f_code is threading.Condition.__exit__.__code__:
+            held.append(frame.f_locals["self"])
+        return held
 
     with FastNNClient(zoo.grpc_url, "ticker") as client:
         chunks = client.stream(0, parameters={"count": 10, "pause": 0.02})
-        with pytest.raises(KeyboardInterrupt), monkeypatch.context() as patch:
-            patch.setattr(threading.Condition, "__exit__", interrupt_before_release)
+        with ctrl_c_at(is_releasing_a_lock):
             client.describe()
         assert len(list(chunks)) == 10
         assert len(list(client.map([1, 2], parameters={"count": 1}, timeout=20))) == 2
         assert client.describe().name == "ticker"
-    release(held[0], None, None, None)
+    held[0].release()
+
+
+def test_the_private_names_of_grpcio_that_the_client_uses_still_work(zoo):
+    options = [("SingleThreadedUnaryStream", 1)]
+    with grpc.insecure_channel(zoo.grpc_url.partition("://")[2], options) as channel:
+        ready = grpc.ChannelConnectivity.READY.value[0]
+        assert channel._channel.check_connectivity_state(False) != ready
+        call = channel.unary_stream("/inference.GRPCInferenceService/ServerLive")(b"")
+        assert "SingleThreaded" in type(call).__name__
+        assert len(list(call)) == 1
+        assert channel._channel.check_connectivity_state(False) == ready
 
 
 def test_a_fork_waits_for_threads_to_leave_grpc(zoo, capfd, monkeypatch):
-    monkeypatch.setattr(grpc_monitor, "_FORK_SECONDS", 20)
+    override(monkeypatch, fork_seconds=20)
     rows, ticker = (FastNNClient(zoo.grpc_url, name, retries=0) for name in ("rows", "ticker"))
     stop = threading.Event()
 

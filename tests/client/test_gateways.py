@@ -6,11 +6,11 @@ from contextlib import closing
 from email.utils import formatdate
 
 import pytest
-from client.driving import eventually, for_each
+from client.driving import eventually
 from client.gateways import Gateway
+from client.scripted import response
 
 from fastnn_client import FastNNClient, FastNNError, InputError, Unavailable
-from fastnn_client._codecs.statuses import grpc_error, http_error
 
 
 @pytest.fixture
@@ -24,20 +24,21 @@ def refuse_once(gateway, status, retry_after=None):
     gateway.refuse = lambda is_inference: is_inference and refusals and refusals.pop()
 
 
-def test_every_request_keeps_to_a_retry_after(connectors, zoo):
-    def check(connect):
-        with closing(Gateway(connect.url(zoo))) as gateway, ThreadPoolExecutor(1) as other:
-            client = connect(gateway.url, "rows")
-            refuse_once(gateway, 429, "1")
-            first = other.submit(client.request, [[[1]]])
-            eventually(lambda: gateway.arrivals)
-            time.sleep(0.6)
-            assert [int(client.request([[[2]]]).x_out), int(first.result().x_out)] == [2, 1]
-            refused, *later = gateway.arrivals
-            assert len(later) == 2
-            assert min(later) >= refused + 1
+def test_a_retry_after_is_waited_out(connect, gateway):
+    refuse_once(gateway, 429, "0.2")
+    assert int(connect(gateway.url, "rows").request([[[1]]]).x_out) == 1
+    assert gateway.arrivals[1] >= gateway.arrivals[0] + 0.2
 
-    for_each(connectors, check)
+
+def test_every_request_keeps_to_a_retry_after(connect, gateway, caplog):
+    client = connect(gateway.url, "rows")
+    refuse_once(gateway, 429, "900")
+    with ThreadPoolExecutor(1) as other, client:
+        other.submit(client.request, [[[1]]], timeout=1000)
+        eventually(lambda: "waiting for the server" in caplog.text)
+        with pytest.raises(Unavailable, match="asked for a pause"):
+            client.request([[[2]]])
+    assert len(gateway.arrivals) == 1
 
 
 def test_a_retry_after_past_the_timeout_fails_that_request_alone(connect, gateway):
@@ -97,9 +98,17 @@ def test_a_stream_is_sent_again_if_it_cannot_be_running(connect, gateway):
     assert len(gateway.arrivals) == 4
 
 
-def test_the_forms_of_retry_after():
+def refusal(server, reply):
+    client = FastNNClient(server.play(reply), "m", retries=0)
+    with client, pytest.raises(Unavailable) as caught:
+        client.request([[1]])
+    return caught.value
+
+
+def test_the_forms_of_retry_after(scripted_http, scripted_grpc):
     def wait(value):
-        return http_error(429, b"", value.encode()).retry_after
+        reply = response(b"", 429, more=f"Retry-After: {value}\r\n")
+        return refusal(scripted_http, reply).retry_after
 
     assert [wait(value) for value in ("8", " 0.5 ", "-1", "soon", "", "9" * 400)] == [
         8,
@@ -108,8 +117,8 @@ def test_the_forms_of_retry_after():
     ]
     assert wait(formatdate(time.time() + 600, usegmt=True)) == pytest.approx(600, abs=60)
     assert wait(formatdate(0, usegmt=True)) == 0
-    limited = grpc_error("RESOURCE_EXHAUSTED", "slow down", "s", {"grpc-retry-pushback-ms": "250"})
-    assert (type(limited), limited.retry_after) == (Unavailable, 0.25)
+    limited = "RESOURCE_EXHAUSTED", "slow down", {"grpc-retry-pushback-ms": "250"}
+    assert refusal(scripted_grpc, limited).retry_after == 0.25
 
 
 @pytest.mark.parametrize(
@@ -123,6 +132,8 @@ def test_the_forms_of_retry_after():
         ("upstream request timeout", True),
     ],
 )
-def test_a_busy_server_is_told_from_a_proxy_that_gave_up(words, may_have_run):
-    assert http_error(503, words.encode()).may_have_run is may_have_run
-    assert grpc_error("UNAVAILABLE", words, "s").may_have_run is may_have_run
+def test_a_busy_server_is_told_from_a_proxy_that_gave_up(
+    scripted_http, scripted_grpc, words, may_have_run
+):
+    assert refusal(scripted_http, response(words.encode(), 503)).may_have_run is may_have_run
+    assert refusal(scripted_grpc, ("UNAVAILABLE", words, {})).may_have_run is may_have_run

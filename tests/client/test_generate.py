@@ -13,6 +13,8 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
+from client.internals import whole_sequence
+from client.scripted import DECOUPLED, chunked
 from client.signatures import COUNT_FLAGS, VLLM_FLAGS, serve_signatures
 from PIL import Image
 
@@ -26,10 +28,6 @@ from fastnn_client import (
     TransportError,
     write_wav,
 )
-from fastnn_client._clients.sequences import run_sequence
-from fastnn_client._generation.text import Completion, Reading, TextDecoder
-from fastnn_client._transports.deadline import Deadline
-from fastnn_client._transports.waiting import run_blocking
 
 PROMPT = "naïve 🙂🙂🙂🙂 日本語"
 URL = "https://example.com/cat.png"  # only ever sent as text
@@ -265,12 +263,17 @@ def test_the_caller_can_overrule_a_convention(parrots):
         text("ensemble", cumulative=True)
 
 
-def test_cumulative_text_may_take_a_stop_string_back():
-    def pieces(*responses):
-        decoder = TextDecoder(Completion(), Reading("text", cumulative=True, stops=["END"]))
-        return [decoder.feed({"text": np.array([r])}) for r in responses] + [decoder.finish()]
+def test_cumulative_text_may_take_a_stop_string_back(scripted_http):
+    def pieces(*texts):
+        events = [b'data: {"text": "%s"}\n\n' % text for text in texts]
+        url = scripted_http.play(chunked(*events, b""), metadata, DECOUPLED)
+        return list(FastNNClient(url, "m").generate("", cumulative=True, stop="END"))
 
-    assert pieces(b"a E", b"a EN", b"a ") == ["a ", "", "", ""]
+    prompt, stop, text = (
+        {"name": name, "datatype": "BYTES", "shape": [1]} for name in ("prompt", "stop", "text")
+    )
+    metadata = {"inputs": [prompt, stop], "outputs": [text]}
+    assert pieces(b"a E", b"a EN", b"a ") == ["a "]
     assert pieces(b"a E", b"a Eve E") == ["a ", "Eve ", "E"]
 
 
@@ -393,8 +396,7 @@ def test_only_an_answer_that_nobody_has_seen_is_begun_again(connect, parrots):
 def test_a_whole_sequence_is_begun_again(parrots):
     with breaking_proxy(parrots.http_url) as (url, marks), FastNNClient(url, "listener") as client:
         marks.append(b"\x04\0\0\0" + b"1100")  # the second answer, after its length
-        session, batches = client._blocking_session(), [hear(1000), hear(100), hear(10)]
-        outputs = run_blocking(run_sequence(session, batches, session.settings.call, Deadline(20)))
+        outputs = whole_sequence(client, [hear(1000), hear(100), hear(10)])
     assert (list(map(heard, outputs)), marks) == ([1000, 1100, 1110], [])
 
 

@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from client.driving import eventually
+from client.internals import lengthen_grace
 
 from fastnn_client import AsyncFastNNClient, FastNNClient, FastNNError, RequestTimeout
-from fastnn_client._transports.grpc_calls import Call
 
 
 @pytest.fixture(params=[1, 3], ids=["sync", "async"])
@@ -20,8 +21,8 @@ def connect(request, connectors):
 @pytest.fixture
 def short_stream(tmp_path, monkeypatch):
     """Parameters for a stream that ends well within the grace, and how the model saw it end."""
-    abandon, journal = Call.abandon, tmp_path / "journal"
-    monkeypatch.setattr(Call, "abandon", lambda call, reason, _: abandon(call, reason, 30))
+    journal = tmp_path / "journal"
+    lengthen_grace(monkeypatch, 30)
 
     def ending():
         eventually(lambda: journal.exists() and len(journal.read_text().split()) > 1)
@@ -85,16 +86,18 @@ def test_a_unary_call_that_stays_open_is_cancelled(connect, zoo, tmp_path):
 @pytest.mark.full
 def test_exit_waits_for_the_grace_and_then_cancels(zoo, tmp_path):
     program = f"""
+import pytest
+from client.internals import lengthen_grace
 from fastnn_client import FastNNClient
-from fastnn_client._transports.grpc_calls import Call
-abandon, client = Call.abandon, FastNNClient({zoo.grpc_url!r}, "ticker")
-Call.abandon = lambda call, reason, _: abandon(call, reason, 0.9)
+lengthen_grace(pytest.MonkeyPatch(), 0.9)
+client = FastNNClient({zoo.grpc_url!r}, "ticker")
 long = client.stream(0, parameters=dict(count=9999, pause=0.02, journal="{tmp_path}/long"))
 next(long)
 short = client.stream(0, parameters=dict(count=3, pause=0.02, journal="{tmp_path}/short"))
 next(short)
 """
-    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
+    command, tests = [sys.executable, "-c", program], Path(__file__).parents[1]
+    ended = subprocess.run(command, cwd=tests, capture_output=True, check=True)
     assert ended.stderr == b""
     assert (tmp_path / "short").read_text().split() == ["started", "ended"]
     eventually(lambda: "cancelled" in (tmp_path / "long").read_text())

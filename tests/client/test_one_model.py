@@ -8,6 +8,7 @@ import pytest
 import torch
 from client.driving import executions
 from client.gateways import Gateway
+from client.internals import model_now, model_of, pinned
 from client.relay import Relay
 from client.zoo import DECOUPLED, write_echo, write_model
 from server_watch import watched
@@ -20,8 +21,6 @@ from fastnn_client import (
     ServerError,
     TransportError,
 )
-from fastnn_client._clients.send import request
-from fastnn_client._transports.waiting import run_blocking
 
 ONE = [[[1]]]
 
@@ -74,13 +73,7 @@ def address(connect, old, new):
 
 
 def weights(outputs):
-    return outputs._model.record.weights
-
-
-def pinned(client):
-    """Sends batches as a run does."""
-    session, call = client._blocking_session(), client._call({}).pinned_to(client._pin_model())
-    return lambda batch: run_blocking(request(session, batch, call, session.deadline(20)))
+    return model_of(outputs).record.weights
 
 
 @pytest.mark.parametrize("model", ["m", "swapped"])
@@ -139,10 +132,10 @@ def test_a_proxy_does_not_hide_a_redeploy(connect, address, new, status):
 def test_a_known_model_costs_a_run_one_question_and_a_request_none(url, old):
     with closing(Gateway(getattr(old, f"{url[:4]}_url"))) as gateway:
         client, questions = FastNNClient(gateway.url, "m"), []
-        model = client._pin_model()
+        model = model_now(client)
         gateway.refuse = lambda is_inference: None if is_inference else questions.append(1)
-        assert all(client.request(ONE)._model is model for _ in range(3))
-        assert client._pin_model() is model
+        assert all(model_of(client.request(ONE)) is model for _ in range(3))
+        assert model_now(client) is model
         assert len(questions) == 1
         client.close()
 
@@ -162,10 +155,10 @@ def test_a_load_is_noticed(connectors, old, policy):
     assert {weights(client.request(ONE)) for client in clients} == {"b"}
     load(clients[3], "a", "c")
     assert weights(clients[3].request(ONE)) == "c"
-    assert {client._pin_model().record.weights for client in clients[:2]} == {"c"}
+    assert {model_now(client).record.weights for client in clients[:2]} == {"c"}
     write_echo(old.folder, name, ["x INT32 -1"], versions=[3])  # a version that has no record
     load(clients[3], "a", "c")
-    assert {client._pin_model().model_version for client in clients[:2]} == {"3"}
+    assert {model_now(client).model_version for client in clients[:2]} == {"3"}
 
 
 def test_pickled_outputs_name_their_weights_and_leave_the_config_behind(old):

@@ -11,9 +11,9 @@ import pytest
 import torch
 import tritonclient.http
 from client.driving import eventually
+from client.internals import override
 
 from fastnn_client import AsyncFastNNClient, FastNNClient, RequestTimeout
-from fastnn_client._transports import regions, shared_memory
 
 
 @pytest.fixture
@@ -61,20 +61,33 @@ def test_a_sequence_through_shared_memory(connect, zoo):
         assert [int(sequence.request(2).sum) for _ in range(3)] == [2, 4, 6]
 
 
-def test_only_the_owner_can_open_a_region():
-    region, other = regions.Region(100), regions.Region(100)
-    mode = Path("/dev/shm", region.name).stat().st_mode
-    region.unlink(), other.unlink()
-    assert stat.S_IMODE(mode) == 0o600
-    assert region.name != other.name
+def own_files():
+    return list(Path("/dev/shm").glob(f"fastnn_*_{os.getpid()}_*"))
+
+
+def test_only_the_owner_can_open_a_region(zoo):
+    def headers():  # called also as the region is registered
+        modes.update(stat.S_IMODE(path.stat().st_mode) for path in own_files())
+        return {}
+
+    modes = set()
+    with FastNNClient(zoo.http_url, "rows", shared_memory=True, headers=headers) as client:
+        client.request([[[1]]])
+    assert modes == {0o600}
 
 
 def test_the_next_client_clears_what_a_killed_one_left(url, zoo, registered):
     def die():
-        client = FastNNClient(zoo.http_url, "rows", shared_memory=True)
-        client.request([[[1]]])
-        regions.Region(100)  # made, and not yet registered
-        os.kill(os.getpid(), signal.SIGKILL)
+        def headers():  # once the region's file is there, and before it is registered
+            if is_doomed and own_files():
+                os.kill(os.getpid(), signal.SIGKILL)
+            return {}
+
+        for is_doomed in (False, True):  # noqa: B007
+            clients.append(FastNNClient(zoo.http_url, "rows", shared_memory=True, headers=headers))
+            clients[-1].request([[[1]]])
+
+    clients = []
 
     with FastNNClient(url, "rows", shared_memory=True) as alive:
         alive.request([[[1]]])
@@ -91,7 +104,7 @@ def test_the_next_client_clears_what_a_killed_one_left(url, zoo, registered):
 
 
 def test_a_server_that_cannot_attach_gets_the_socket(connect, zoo, monkeypatch, tmp_path, caplog):
-    monkeypatch.setattr(regions, "_FOLDER", tmp_path)  # as if it ran in another container
+    override(monkeypatch, shared_memory_folder=tmp_path)  # as if it ran in another container
     client = connect(zoo, "rows", shared_memory=True)
     assert [int(out.x_out) for out in client.map([[[[n]]] for n in range(9)])] == list(range(9))
     (line,) = [record for record in caplog.records if record.levelno >= logging.WARNING]
@@ -108,7 +121,7 @@ def test_a_region_in_use_goes_with_close_or_with_the_next_client(
         with pytest.raises(RequestTimeout):
             client.request([[[-300]]], timeout=0.1)
         with monkeypatch.context() as patch:
-            patch.setattr(shared_memory, "_SECONDS_TO_CLEAN_UP", seconds_to_clean_up)
+            override(patch, clean_up_seconds=seconds_to_clean_up)
             client.close()
 
     def next_client_leaves_none():

@@ -11,6 +11,7 @@ import psutil
 import pytest
 import torch
 from client.driving import eventually
+from client.internals import skipping_clock
 from client.zoo import DECOUPLED, write_model
 
 from fastnn_client import (
@@ -137,15 +138,15 @@ def test_closing_the_client_fails_its_streams(connect, zoo, endless):
     assert endless[1]()
 
 
-def test_silence_times_out_but_a_long_live_stream_does_not(connect, zoo):
-    client = connect(zoo, "ticker")
-    assert len(list(client.stream(0, timeout=1, parameters={"count": 15, "pause": 0.1}))) == 15
-    chunks = client.stream(0, timeout=0.5, parameters={"count": 2, "ending": "silence"})
-    next(chunks)
-    time.sleep(0.6)  # a slow reader is not a silent server
-    next(chunks)
-    with pytest.raises(RequestTimeout, match="0.5 s"):
-        next(chunks)
+def test_silence_times_out(connect, zoo):
+    with pytest.raises(RequestTimeout, match="0.1 s"):
+        list(connect(zoo, "ticker").stream(0, timeout=0.1, parameters={"ending": "silence"}))
+
+
+def test_neither_a_long_stream_nor_a_slow_reader_times_out(connect, zoo, monkeypatch):
+    skip = skipping_clock(monkeypatch)
+    chunks = connect(zoo, "ticker").stream(0, timeout=60, parameters={"pause": 0.05})
+    assert [skip(100) or int(chunk.tick) for chunk in chunks] == [0, 1, 2]
 
 
 def test_a_plain_request_takes_exactly_one_response(connect, zoo):

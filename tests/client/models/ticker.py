@@ -25,6 +25,10 @@ class TritonPythonModel:
     def run(self, sender, first, plan):
         count, ending = plan.get("count", 3), plan.get("ending", "empty")
         self.note(plan, "started")
+        while "together" in plan and not sender.is_cancelled():
+            if Path(plan["journal"]).read_text().count("started") >= plan["together"]:
+                break
+            time.sleep(0.01)
         for index in range(count):
             time.sleep(plan.get("pause", 0))
             if sender.is_cancelled():
