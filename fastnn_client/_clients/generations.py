@@ -29,6 +29,9 @@ class _Decoder(Protocol[_Piece_co]):
     @property
     def outputs_read(self) -> tuple[str, ...]: ...
 
+    @property
+    def is_done(self) -> bool: ...
+
     def feed(self, outputs: Mapping[str, Any]) -> _Piece_co | None: ...
 
     def finish(self) -> _Piece_co | None: ...
@@ -71,7 +74,7 @@ class _Decoded(Generic[_Piece]):
         await self.start()
         assert self._responses is not None
         while not self._finished:
-            outputs = await self._responses.next()
+            outputs = None if self._decoder.is_done else await self._responses.next()
             if outputs is None:
                 self._finished, piece = True, self._decoder.finish()
             else:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from fastnn_client._binding.binding import Binder
 from fastnn_client._errors import (
+    ConnectError,
     FastNNError,
     InputError,
     ModelChanged,
@@ -60,8 +61,11 @@ class Recovery:
         session.check_open(deadline)
         retry_after = error.retry_after if isinstance(error, Unavailable) else None
         if replica is not None:
-            is_odd_one = isinstance(error, ModelChanged) and session.settings.retries != 0
-            if is_odd_one or never_ran(error) or isinstance(error, ModelNotFound):
+            # A model, or an ensemble's later step, may call itself unavailable after it has run.
+            may_go_elsewhere = never_ran(error) or isinstance(error, ModelChanged)
+            if isinstance(error, ConnectError | ModelNotFound) or (
+                may_go_elsewhere and session.settings.retries != 0
+            ):
                 self.avoid = [*self.avoid, replica]
                 if replicas.ready(self.avoid):
                     _hold(replica, retry_after)
@@ -93,12 +97,18 @@ class Recovery:
         await session.sleep(pause, deadline)
 
     async def refresh(
-        self, stale: Binder, call: Call, deadline: Deadline, error: FastNNError | None
+        self,
+        stale: Binder,
+        call: Call,
+        deadline: Deadline,
+        error: FastNNError | None,
+        *,
+        sent: bool,
     ) -> bool:
-        """Whether the model has changed in a way that explains `error`, or an unexpected reply."""
+        """Whether to begin again, as a change of the model explains `error` or an odd reply."""
         session = self._session
         if isinstance(error, ModelChanged):
-            may_help = not call.weights and session.settings.retries != 0
+            may_help = not call.weights
         else:
             may_help = error is None or may_be_stale(error, stale.spec)
         if self._refreshed or not may_help:
@@ -115,7 +125,7 @@ class Recovery:
         if signature(new) == signature(old) and new._exports == old._exports:
             return False
         self.avoid = self._excluded
-        return True
+        return not sent or session.settings.retries != 0
 
     async def _found_down(self, replica: Replica, error: FastNNError, deadline: Deadline) -> bool:
         """Whether a proxy's failure came from a server that is away, and so runs nothing."""

@@ -105,7 +105,9 @@ class ResponseStream:
                 replica = self._replica
                 self._release(error)
                 deadline = deadline.under(self._cancellation)
-                if not await recovery.refresh(binder, self._call, deadline, error):
+                if not await recovery.refresh(
+                    binder, self._call, deadline, error, sent=replica is not None
+                ):
                     await recovery.retry_or_raise(error, deadline, replica)
         return None
 

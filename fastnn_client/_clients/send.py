@@ -22,6 +22,7 @@ async def request(session: Session, batch: Any, call: Call, deadline: Deadline) 
     recovery = Recovery(session)
     while True:
         binder = session.binder or await session.describe(deadline)
+        pieces = None
         try:
             prepared = PreparedBatch(session, binder, batch, call)
             pieces = split(prepared.bound, binder.spec)
@@ -31,10 +32,12 @@ async def request(session: Session, batch: Any, call: Call, deadline: Deadline) 
             else:
                 reply = await _send_pieces(session, prepared, pieces, call.version, deadline)
         except FastNNError as error:
-            if not await recovery.refresh(binder, call, deadline, error):
+            if not await recovery.refresh(binder, call, deadline, error, sent=bool(pieces)):
                 raise
         else:
-            if binder.expects(reply) or not await recovery.refresh(binder, call, deadline, None):
+            if binder.expects(reply) or not await recovery.refresh(
+                binder, call, deadline, None, sent=True
+            ):
                 return prepared.finish(reply)
 
 

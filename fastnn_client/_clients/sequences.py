@@ -321,5 +321,5 @@ async def run_sequence(
 
 def _new_id(datatype: str) -> Parameter:
     if datatype == "STRING":
-        return secrets.token_hex(16)
+        return secrets.token_hex(64)  # before 25.01, Triton mangles any of other than 128 bytes
     return 1 + secrets.randbelow(2**31 - 1 if datatype.endswith("32") else 2**63 - 1)

@@ -44,11 +44,12 @@ class Session:
         self.process = os.getpid()
         self.closing = Cancellation()
         opener = partial(_open, settings, io)
-        model, is_alone = (
-            (settings.model_name, settings.model_version),
-            len(settings.endpoints) == 1,
-        )
-        members = [Replica(one, model, opener, io, is_alone=is_alone) for one in settings.endpoints]
+        model = settings.model_name, settings.model_version
+        is_alone, has_headers = len(settings.endpoints) == 1, settings.headers is not None
+        members = [
+            Replica(endpoint, model, opener, io, is_alone=is_alone, has_headers=has_headers)
+            for endpoint in settings.endpoints
+        ]
         self.replicas = Replicas(members, io, self.closing)
         can_resend = not is_alone and settings.retries != 0
         self.watchdog = Watchdog(self.replicas, io, self.closing) if can_resend else None
@@ -153,5 +154,5 @@ class Session:
 def _open(settings: Settings, io: IOMode, endpoint: Endpoint) -> Transport:
     transport = open_transport(endpoint, settings.headers, io)
     if settings.shared_memory:
-        return SharedMemoryTransport(transport, str(endpoint), io)
+        return SharedMemoryTransport(transport, str(endpoint), io, settings.retries != 0)
     return transport

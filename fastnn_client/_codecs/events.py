@@ -37,8 +37,8 @@ def encode_request(request: Request) -> bytes:
     for output in _wanted(request):
         if output.datatype in HALF_FLOATS:
             _refuse(f"output {output.name!r} is {output.datatype}")
-        if output.shape[_has_rows(request.spec, output) :].count(-1) > 1:
-            _refuse(f"output {output.name!r} has more than one free axis")
+        if output.datatype != "BYTES":  # a text model's responses each hold one
+            _check_free_axes(request.spec, output)
         if not _row_sizes(request.spec):
             _check_rows_known(request, output)
     for name in _TAKEN_KEYS & {*body, *(output.name for output in request.spec.outputs)}:
@@ -90,6 +90,8 @@ class EventDecoder:
         for output in self._wanted:
             if output.name in document:
                 values, declared = _listed(document[output.name]), output.shape
+                if len(values) > 1:
+                    _check_free_axes(self._request.spec, output)
                 if _has_rows(self._request.spec, output):
                     if rows is None:
                         _check_rows_known(self._request, output)
@@ -123,6 +125,11 @@ def _wanted(request: Request) -> list[TensorSpec]:
 
 def _has_rows(spec: ModelSpec, output: TensorSpec) -> bool:
     return bool(spec.max_batch_size) and not output.is_shape_tensor
+
+
+def _check_free_axes(spec: ModelSpec, output: TensorSpec) -> None:
+    if output.shape[_has_rows(spec, output) :].count(-1) > 1:
+        _refuse(f"output {output.name!r} has more than one free axis")
 
 
 def _rows_sent(request: Request) -> int:

@@ -122,6 +122,8 @@ def _refined(kind: type[FastNNError], message: str) -> FastNNError:
         return ModelNotFound(message)
     if "must specify a non-zero or non-empty correlation ID" in message:
         return kind(f"{message}; use client.sequence()")  # an ensemble with a stateful step
+    if "'NoneType' object has no attribute 'lora_name'" in message:
+        return kind(f"{message}. vLLM refused an option's name or value: its log says which")
     return kind(message)
 
 

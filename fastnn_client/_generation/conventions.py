@@ -16,8 +16,10 @@ class TextConvention:
     Attributes:
         told_by: The inputs and config parameters that a model must have to follow it.
         options_input: The input that takes all options as one JSON object, if any.
+        json_text_options: The options whose own value is JSON text inside that object.
         option_prefix: What precedes an option's name in the name of its input.
         option_aliases: Other names of the inputs that take an option.
+        takes_stop: Whether it can be told where to stop. If not, the client cuts the text.
         ignores_parameters: Whether the backend never reads Triton's request parameters.
         stream_input: The flag that asks for the text in pieces.
         no_echo_input: The flag that keeps the prompt out of the answer.
@@ -32,6 +34,7 @@ class TextConvention:
 
     told_by: tuple[str, ...] = ()
     options_input: str = ""
+    json_text_options: tuple[str, ...] = ()
     option_prefix: str = ""
     option_aliases: Mapping[str, str] = field(
         default_factory=lambda: {
@@ -41,6 +44,7 @@ class TextConvention:
             "top_p": "runtime_top_p",
         }
     )
+    takes_stop: bool = True
     ignores_parameters: bool = False
     stream_input: str = "stream"
     no_echo_input: str = "exclude_input_in_output"
@@ -91,12 +95,14 @@ TEXT_CONVENTIONS = {
     "vLLM backend": TextConvention(
         told_by=("sampling_parameters",),
         options_input="sampling_parameters",
+        json_text_options=("structured_outputs", "guided_decoding"),
         image_inputs={"image": "base64"},
         fetches_urls=False,
     ),
     "TensorRT-LLM's LLM API model": TextConvention(
         told_by=("sampling_param_max_tokens",),
         option_prefix="sampling_param_",
+        takes_stop=False,  # it has the input, and fails on it
         ignores_parameters=True,
         stream_input="streaming",
         no_echo_input="sampling_param_exclude_input_from_output",

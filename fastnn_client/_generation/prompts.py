@@ -1,6 +1,7 @@
 """Prompts and images as a model's inputs take them."""
 
 import base64
+import hashlib
 import io
 import os
 import re
@@ -16,6 +17,10 @@ from fastnn_client._protocol import limits
 from fastnn_client._protocol.served_model import CHECKPOINT_PARAMETER
 from fastnn_client._protocol.spec import ModelSpec
 
+# Beside a checkpoint that is a folder: the `template_digest` of that folder.
+TEMPLATE_PARAMETER = "fastnn_template_digest"
+
+_TEMPLATE_FILES = ("*config.json", "chat_template.*", "additional_chat_templates/*")
 _loading = threading.Lock()  # many prompts begin at once, and one load serves them all
 _IMAGE_FORMATS = ("url", "bytes", "base64", "data-url")
 # TensorRT-LLM knows this prefix alone, and tells the real format from the bytes.
@@ -88,18 +93,49 @@ def image_value(
     return _DATA_URL * (form == "data-url") + base64.b64encode(data).decode()
 
 
+def template_digest(folder: str | os.PathLike[str]) -> str:
+    """A digest of all the files from which a checkpoint's chat template can take its text."""
+    files = sorted(file for pattern in _TEMPLATE_FILES for file in Path(folder).glob(pattern))
+    return hashlib.sha256(b"\0".join(f.read_bytes() for f in files if f.is_file())).hexdigest()
+
+
 def _templater(options: GenerateOptions, spec: ModelSpec) -> Any:
     """The tokenizer, or a vision model's processor, that holds the chat template."""
-    found = options.get("tokenizer")
-    if found is None and not (found := spec.parameters.get(CHECKPOINT_PARAMETER)):
+    given = options.get("tokenizer")
+    if given is not None and not isinstance(given, str | os.PathLike):
+        return given
+    if given is None and not spec.parameters.get(CHECKPOINT_PARAMETER):
         raise InputError(
             f"chat messages need a chat template, and the config of model {spec.name!r} names no "
             "checkpoint: pass tokenizer="
         )
-    if not isinstance(found, str | os.PathLike):
-        return found
     with _loading:
-        return load_templater(os.fspath(found))
+        if given is not None:
+            return load_templater(os.fspath(given))
+        named = spec.parameters[CHECKPOINT_PARAMETER]
+        return _load_named_by_server(named, spec.parameters.get(TEMPLATE_PARAMETER))
+
+
+@lru_cache(maxsize=4)
+def _load_named_by_server(checkpoint: str, digest: str | None) -> Any:
+    """What a template writes goes to the server, so it may hold nothing that the server lacks."""
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+    try:
+        if os.path.exists(checkpoint):  # noqa: PTH110 - Path's own raises for an odd name
+            is_safe = digest is not None and digest == template_digest(checkpoint)
+        else:
+            values = get_tokenizer_config(checkpoint).values()
+            is_safe = not any(map(os.path.isfile, (v for v in values if isinstance(v, str))))
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot load the chat template of {checkpoint!r}: {error}") from error
+    if not is_safe:
+        raise InputError(
+            f"the server names {checkpoint!r} for the chat template, which would send it text "
+            "from files on this machine. If that is the model's checkpoint, pass it as tokenizer= "
+            "(--tokenizer or --checkpoint on the command line)"
+        )
+    return load_templater.__wrapped__(checkpoint)  # under another digest, it has changed
 
 
 def _with_image_part(messages: list[Mapping[str, Any]]) -> list[Mapping[str, Any]]:

@@ -60,6 +60,8 @@ def speech_batch(spec: ModelSpec, text: str, inputs: Mapping[str, Any]) -> dict[
 class SpeechDecoder:
     """Reads a model's responses, and cross-fades them where they overlap."""
 
+    is_done = False  # the model alone ends its speech
+
     def __init__(self, spec: ModelSpec, sample_rate: int | None, overlap: float | None) -> None:
         convention = speech_convention(spec)
         if sample_rate is not None:

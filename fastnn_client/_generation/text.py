@@ -49,13 +49,15 @@ class Reading(NamedTuple):
         text_output: The output that holds the text.
         cumulative: Whether each response repeats the text so far.
         echoes: The forms of the prompt to take off the start of the answer.
-        stops: The strings at which the model was told to stop.
+        stops: The strings at which the answer ends.
+        cuts: Whether the model goes on past them, so that the text must be cut here.
     """
 
     text_output: str
     cumulative: bool = False
     echoes: Sequence[str] = ()
     stops: Sequence[str] = ()
+    cuts: bool = False
 
 
 class TextDecoder:
@@ -63,11 +65,12 @@ class TextDecoder:
 
     def __init__(self, completion: Completion, reading: Reading) -> None:
         self.outputs_read = (reading.text_output, *_FIGURES)
+        self.is_done = False
         self._completion, self._reading = completion, reading
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._so_far = self._held = b""
         self._echoes = [echo.encode() for echo in reading.echoes]
-        stops = [stop.encode() for stop in reading.stops]
+        self._stops = stops = [stop.encode() for stop in reading.stops]
         self._stop_starts = [stop[:size] for stop in stops for size in range(1, len(stop) + 1)]
         self._started = perf_counter()
 
@@ -82,6 +85,8 @@ class TextDecoder:
             raw = self._unseen(raw)
         else:
             self._echoes = []
+            if self._reading.cuts:
+                raw = self._unseen(self._so_far + self._held + raw)
         return self._add(self._utf8.decode(raw))
 
     def finish(self) -> str:
@@ -89,6 +94,8 @@ class TextDecoder:
 
     def _unseen(self, whole: bytes) -> bytes:
         """What is new in cumulative text, less the end that the next response may take back."""
+        if self._reading.cuts and (ends := [whole.index(s) for s in self._stops if s in whole]):
+            whole, self.is_done, self._completion.finish_reason = whole[: min(ends)], True, "stop"
         settled = whole
         while settled.endswith(_HALF_A_CHARACTER):
             settled = settled.removesuffix(_HALF_A_CHARACTER)

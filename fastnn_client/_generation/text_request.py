@@ -48,10 +48,14 @@ def text_request(binder: Binder, prompt: Prompt, options: GenerateOptions) -> Te
         for name, value in (options.get("parameters") or {}).items()
         if name not in _SCHEDULER_PARAMETERS
     }
+    stops = sampling.get("stop", ()) if convention.takes_stop else sampling.pop("stop", ())
     text = prompt_text(prompt, options, spec)
     given: dict[str, Any] = {prompt_input: text}
     if name := convention.options_input:
         merged = _merge(sampling, parameters, _json_object(name, extra.pop(name, {})))
+        for option in convention.json_text_options:
+            if isinstance(merged.get(option), Mapping):
+                merged[option] = _to_json(name, merged[option])
         given[name] = _to_json(name, merged)
     else:
         given = _merge(given, *_option_inputs(spec, convention, sampling, parameters))
@@ -68,7 +72,9 @@ def text_request(binder: Binder, prompt: Prompt, options: GenerateOptions) -> Te
         streams = np.all(np.asarray(batch.get(convention.stream_input, False)))
         echoes = convention.echoes_prompt and not streams and convention.no_echo_input not in batch
     echoed = echoes_of(text, prompt, options, spec) if echoes else ()
-    return TextRequest(batch, Reading(text_output, cumulative, echoed, sampling.get("stop", ())))
+    return TextRequest(
+        batch, Reading(text_output, cumulative, echoed, stops, not convention.takes_stop)
+    )
 
 
 def greedy_defaults(spec: ModelSpec, options: Mapping[str, Any], max_tokens: int) -> dict[str, Any]:
@@ -107,9 +113,7 @@ def _merge(*sources: Mapping[str, Any]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for name, value in (entry for source in sources for entry in source.items()):
         if name in merged and _flat(merged[name]) != _flat(value):
-            raise InputError(
-                f"{name} is given twice, as {merged[name]!r:.80} and as {value!r:.80}: give it once"
-            )
+            raise InputError(f"{name} is given twice, with two values: give it once")
         merged.setdefault(name, value)
     return merged
 
@@ -128,7 +132,7 @@ def _json_object(name: str, value: Any) -> Mapping[str, Any]:
     except (ValueError, RecursionError):
         parsed = None
     if not isinstance(parsed, Mapping):
-        raise InputError(f"input {name!r} must be one JSON object, or a dict, not {value!r:.80}")
+        raise InputError(f"input {name!r} must be one JSON object, or a dict")
     return parsed
 
 

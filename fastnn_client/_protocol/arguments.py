@@ -10,6 +10,7 @@ from fastnn_client._errors import InputError
 Headers = Mapping[str, str] | Callable[[], Mapping[str, str]] | None
 HeaderList = tuple[tuple[str, str], ...]
 
+_SHORTEST_SECRET = 8  # shorter values, such as a tenant's name, may be words of the message
 _HEADER_NAME = re.compile(r"[0-9a-z_.-]+")
 _HEADER_VALUE = re.compile(r"[ -~]*")
 _OUR_HEADERS = re.compile(
@@ -64,7 +65,9 @@ def current_headers(headers: Headers) -> HeaderList:
 def without_secrets(message: str, headers: HeaderList) -> str:
     """`message` with no header value left in it: some proxies quote the request in an error."""
     for _, value in headers:
-        for secret in (value, value.rpartition(" ")[2]):
-            if len(secret) >= 8:
-                message = message.replace(secret, "***")
+        for secret in (value, *re.split(r"[ ;,=]+", value)):
+            # A long message is cut, perhaps in the middle of a secret.
+            if len(secret) >= _SHORTEST_SECRET and secret[:_SHORTEST_SECRET] in message:
+                for length in range(len(secret), _SHORTEST_SECRET - 1, -1):
+                    message = message.replace(secret[:length], "***")
     return message

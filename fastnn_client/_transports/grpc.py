@@ -77,7 +77,8 @@ class _Responses:
             return None
         try:
             reply = codec.decode_stream_reply(message)
-        except ServerError:
+        except ServerError as error:
+            error.args = (without_secrets(str(error), self._headers),)
             self._grace = _GRACE_AFTER_ERROR
             raise
         self._saw_final = bool(reply.parameters.get("triton_final_response"))

@@ -56,6 +56,7 @@ class Replica:
     Args:
         model: The model's name, and the version that the client names, if any.
         is_alone: Whether there is no other replica, whose weights it would have to match.
+        has_headers: Whether there are secrets to keep from a port that asks for TLS.
 
     Attributes:
         description: The model as this server last described it.
@@ -75,6 +76,7 @@ class Replica:
         io: IOMode,
         *,
         is_alone: bool,
+        has_headers: bool,
     ) -> None:
         self.endpoint = endpoint
         self.description: Description | None = None
@@ -83,6 +85,7 @@ class Replica:
         self.failure: FastNNError | None = None
         self.backoff_ends = self.retry_after_ends = self.answered_at = 0.0
         (self._name, self._version), self._is_alone = model, is_alone
+        self._needs_greeting = endpoint.protocol is None or (has_headers and not endpoint.tls)
         self._failures = 0
         self._was_reached = self._is_confirming = False
         self._doubts = 0
@@ -93,9 +96,10 @@ class Replica:
         self._opening = threading.Lock()
 
     async def reach(self, deadline: Deadline) -> Transport:
-        if self._transport is None and self.endpoint.protocol is None:
-            protocol = await find_protocol(self.endpoint, self._io, deadline)
-            self.endpoint = replace(self.endpoint, protocol=protocol)
+        if self._needs_greeting:
+            greet = partial(find_protocol, self.endpoint, self._io, deadline)
+            protocol = await self._io.share(self, greet, deadline)
+            self.endpoint, self._needs_greeting = replace(self.endpoint, protocol=protocol), False
         with self._opening:
             if self._transport is None:
                 self._transport = self._open(self.endpoint)

@@ -31,6 +31,7 @@ _SMALLEST_REGION = 2**16
 _MOST_REGIONS = 64  # each holds a descriptor; more requests than this take the socket
 _SECONDS_TO_CLEAN_UP = 2.0
 _FORGOTTEN = re.compile(r"Unable to find (system )?shared memory region", re.IGNORECASE)
+_UNSUPPORTED = re.compile(r"not supported", re.IGNORECASE)  # by a Triton started from Python
 _TOO_SMALL = re.compile(r"shared memory size specified .* should be at least", re.IGNORECASE)
 _STARVED = re.compile(r"Failed to increase the shared memory pool size", re.IGNORECASE)
 
@@ -38,8 +39,8 @@ _STARVED = re.compile(r"Failed to increase the shared memory pool size", re.IGNO
 class SharedMemoryTransport:
     """Each request in flight holds one region, for its inputs and its outputs."""
 
-    def __init__(self, inner: Transport, server: str, io: IOMode) -> None:
-        self._inner, self._server, self._io = inner, server, io
+    def __init__(self, inner: Transport, server: str, io: IOMode, may_repeat: bool) -> None:
+        self._inner, self._server, self._io, self._may_repeat = inner, server, io, may_repeat
         self._free: list[Region] = []
         self._registered: set[str] = set()
         self._retired: set[str] = set()
@@ -53,8 +54,9 @@ class SharedMemoryTransport:
         return self._inner.connections_made
 
     async def infer(self, request: Request, deadline: Deadline) -> Reply:
-        # Outputs that might not fit take the socket in a sequence, whose steps cannot be repeated.
-        sizes = self._output_sizes(request, guess=not request.spec.stateful)
+        # Outputs that might not fit take the socket where the request must not run twice.
+        may_repeat = self._may_repeat and "sequence_id" not in request.call.parameters
+        sizes = self._output_sizes(request, guess=may_repeat)
         for _ in range(2):
             try:
                 reply = await self._infer_placed(request, sizes, deadline)
@@ -62,11 +64,13 @@ class SharedMemoryTransport:
             except ServerError as error:
                 if _FORGOTTEN.search(str(error)):  # the server has restarted
                     self._retire(*(region.name for region in self._take_free()))
-                elif _TOO_SMALL.search(str(error)) and not request.spec.stateful:
+                elif _TOO_SMALL.search(str(error)) and may_repeat:
                     sizes = {}
-                elif _STARVED.search(str(error)) and self._registered and not request.spec.stateful:
+                elif _STARVED.search(str(error)) and self._registered:
                     self._fall_back("its Python backend needs the room in /dev/shm")
                     await self._unregister_retired(deadline)
+                    if not may_repeat:
+                        raise
                 else:
                     raise
         else:
@@ -167,8 +171,11 @@ class SharedMemoryTransport:
             if has_room_for(size):
                 return await self._register(size, deadline)
             self._warn_once("/dev/shm is too small for some requests to %s, which take the socket")
-        except (TransportError, Unavailable):
+        except TransportError:
             raise
+        except Unavailable as error:  # if it is an outage, the request will meet it too
+            if _UNSUPPORTED.search(str(error)):
+                self._fall_back(error)
         except (ServerError, OSError) as error:
             self._fall_back(error)
         return None
@@ -202,9 +209,9 @@ class SharedMemoryTransport:
         return region
 
     async def _remove_orphans(self, deadline: Deadline) -> None:
-        self._orphans_removed = True
         remove_orphan_files()
         status = await self._inner.ask(Query("SystemSharedMemoryStatus"), deadline)
+        self._orphans_removed = True
         names = [str(region.get("name")) for region in status.plain["regions"]]
         self._retire(*filter(is_orphan, names))
 

@@ -24,7 +24,13 @@ _KERNEL_GATHERS = sys.platform == "linux" and (
     [int(number) for number in re.findall(r"\d+", platform.release())[:2]] >= [4, 18]
 )
 # A NAT then remembers a quiet connection, and one whose packets vanish fails in about 20 s.
-_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 2, "TCP_USER_TIMEOUT": 20_000}
+_KEEPALIVE = {
+    "TCP_KEEPIDLE": 10,
+    "TCP_KEEPALIVE": 10,  # macOS's name for the same
+    "TCP_KEEPINTVL": 5,
+    "TCP_KEEPCNT": 2,
+    "TCP_USER_TIMEOUT": 20_000,
+}
 
 
 class Socket(Protocol):

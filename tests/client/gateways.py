@@ -12,11 +12,12 @@ import grpc
 class Gateway:
     """Passes calls on, unless `refuse(is_inference)` gives a status and a `Retry-After` or None.
 
-    `arrivals` holds the time of each inference call.
+    `arrivals` holds the time of each inference call, and `words` what a refusal says.
     """
 
     def __init__(self, url):
         self.refuse, self.arrivals = lambda is_inference: None, []
+        self.words = ""
         (self._serve_grpc if url.startswith("grpc") else self._serve_http)(url)
 
     def _judge(self, is_inference):
@@ -25,7 +26,7 @@ class Gateway:
         return self.refuse(is_inference)
 
     def _serve_http(self, url):
-        judge = self._judge
+        gateway, judge = self, self._judge
 
         class Handler(http.server.BaseHTTPRequestHandler):
             protocol_version = "HTTP/1.1"
@@ -34,7 +35,8 @@ class Gateway:
             def forward(self):
                 body = self.rfile.read(int(self.headers["content-length"] or 0))
                 if refusal := judge(self.path.endswith(("/infer", "/generate_stream"))):
-                    status, headers, body = refusal[0], {"Retry-After": refusal[1]}, b""
+                    status, headers = refusal[0], {"Retry-After": refusal[1]}
+                    body = gateway.words.encode()
                 else:
                     onward = urllib.request.Request(
                         url + self.path, body or None, dict(self.headers), method=self.command
@@ -57,6 +59,7 @@ class Gateway:
         self.close = lambda: (server.shutdown(), server.server_close())
 
     def _serve_grpc(self, url):
+        gateway = self
         judge, channel = self._judge, grpc.insecure_channel(url.partition("://")[2])
 
         class Handler(grpc.GenericRpcHandler):
@@ -66,7 +69,7 @@ class Gateway:
                         context.set_trailing_metadata([("retry-after", refusal[1] or "")])
                         # gRPC's own words for a proxy's HTTP status.
                         words = f"Received http2 header with status: {refusal[0]}"
-                        context.abort(grpc.StatusCode.UNAVAILABLE, words)
+                        context.abort(grpc.StatusCode.UNAVAILABLE, gateway.words or words)
                     yield from channel.unary_stream(details.method)(request)
 
                 return grpc.unary_stream_rpc_method_handler(forward)

@@ -7,6 +7,7 @@ import time
 
 from fastnn_client._clients.send import request
 from fastnn_client._clients.sequences import run_sequence
+from fastnn_client._generation.prompts import template_digest  # noqa: F401
 from fastnn_client._transports.waiting import run_blocking
 
 _SETTINGS = {

@@ -32,6 +32,8 @@ class Scripted:
     `received` holds the body of the last inference, and `headers` its headers.
     """
 
+    inferences = 0
+
     def play(self, reply, metadata=METADATA, config=None):
         self.reply, self.metadata, self.config = reply, metadata, config or {}
         return self.url
@@ -50,9 +52,10 @@ class ScriptedHttp(Scripted):
                 while line := self.rfile.readline():
                     lines = iter(self.rfile.readline, b"\r\n")
                     headers = dict(one.decode().strip().split(": ", 1) for one in lines)
-                    body = self.rfile.read(int(headers["Content-Length"]))
+                    body = self.rfile.read(int(headers.get("Content-Length", 0)))
                     if line.startswith(b"POST"):
                         script.received, script.headers = body, headers
+                        script.inferences += 1
                         is_cut = isinstance(script.reply, list)
                         for piece in script.reply if is_cut else [script.reply]:
                             self.wfile.write(piece)

@@ -100,6 +100,8 @@ LLAVA = (
 )
 RECOGNISER = (["WAV FP16 -1", "WAV_LENS INT32 1"], ["TRANSCRIPTS BYTES 1"], 1)
 ONE_SLOT = "sequence_batching { direct {} max_sequence_idle_microseconds: 600000000 }"
+STRING_IDS = """sequence_batching { direct {} control_input {
+    name: "ID" control { kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_STRING } } }"""
 
 
 def voice(*may_lack):
@@ -113,6 +115,7 @@ MODELS = {
     "vllm": ("parrot", *VLLM, DECOUPLED),
     "tensorrt_llm": ("parrot", TENSORRT_INPUTS, TENSORRT_OUTPUTS, 8, DECOUPLED),
     "old_tensorrt_llm": ("parrot", *OLD_TENSORRT, ""),
+    "early_ensemble": ("parrot", OLD_TENSORRT[0], ["text_output BYTES -1 -1"], 8, DECOUPLED),
     "bls": (
         "parrot",
         [*TENSORRT_INPUTS, "image_input? FP16 -1 3 -1 -1", "image_url_input? BYTES 1"],
@@ -155,6 +158,7 @@ MODELS = {
     ),
     "unplaced_rows": ("row_by_row", ["x INT32 2"], ["row INT32 -1"], 4, DECOUPLED),
     "listener": ("listener", *RECOGNISER, ONE_SLOT),
+    "named_listener": ("listener", *RECOGNISER, STRING_IDS),
     "decoupled_listener": ("listener", *RECOGNISER, ONE_SLOT + DECOUPLED),
 }
 ENSEMBLES = {

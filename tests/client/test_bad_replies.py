@@ -114,3 +114,13 @@ def test_a_bad_stream_never_ends_quietly(client_for, case, monkeypatch):
     assert next(chunks).y.tolist() == [1, 2]
     with pytest.raises(kind, match=message):
         next(chunks)
+
+
+def test_without_retries_an_answer_of_a_new_signature_is_kept(client_for, scripted_http):
+    output = TENSOR | {"datatype": "FP32", "shape": [1], "data": [0.5]}
+    client = client_for("model", response(json.dumps({"outputs": [output]}).encode()))
+    client.describe()
+    scripted_http.metadata = {"inputs": [TENSOR], "outputs": [output]}
+    before = scripted_http.inferences
+    assert client.request([[1]]).y.tolist() == [0.5]
+    assert scripted_http.inferences == before + 1

@@ -137,3 +137,11 @@ def test_a_busy_server_is_told_from_a_proxy_that_gave_up(
 ):
     assert refusal(scripted_http, response(words.encode(), 503)).may_have_run is may_have_run
     assert refusal(scripted_grpc, ("UNAVAILABLE", words, {})).may_have_run is may_have_run
+
+
+def test_without_retries_no_other_replica_gets_the_rows_again(connect, gateway):
+    client = connect([gateway.url, gateway.url], "rows", retries=0)
+    refuse_once(gateway, 503)
+    with pytest.raises(Unavailable):
+        client.request([[[1]]])
+    assert len(gateway.arrivals) == 1

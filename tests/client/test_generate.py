@@ -13,7 +13,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
-from client.internals import whole_sequence
+from client.internals import template_digest, whole_sequence
 from client.scripted import DECOUPLED, chunked
 from client.signatures import COUNT_FLAGS, VLLM_FLAGS, serve_signatures
 from PIL import Image
@@ -53,7 +53,6 @@ TENSORRT = dict.fromkeys(["stream", "exclude_input_in_output", *COUNT_FLAGS], Tr
 TENSORRT |= {"text_input": PROMPT, "stop_words": ["a", "b"], **ALL_SAMPLING}
 LLM_API = {f"sampling_param_{name}": value for name, value in SAMPLING.items()} | {
     "text_input": PROMPT,
-    "sampling_param_stop": ["a", "b"],
     "sampling_param_exclude_input_from_output": True,
     "return_finish_reason": True,
 }
@@ -73,9 +72,14 @@ TEXT_CALLS = {
         | {"bad_words": "", "stop_words": ""},
         False,
     ),
+    "early_ensemble": (
+        {"max_tokens": 2},
+        {"text_input": PROMPT, "max_tokens": 2, "stream": True, "bad_words": "", "stop_words": ""},
+        True,
+    ),
     "bls": (ALL_SAMPLING | STOP | {"image": URL}, TENSORRT | {"image_url_input": URL}, True),
-    "llm_api": (SAMPLING | STOP, LLM_API | {"streaming": False}, False),
-    "streaming_llm_api": (SAMPLING | STOP, LLM_API | {"streaming": True}, True),
+    "llm_api": (SAMPLING, LLM_API | {"streaming": False}, False),
+    "streaming_llm_api": (SAMPLING, LLM_API | {"streaming": True}, True),
     "llava": (SAMPLING | {"image": URL}, SAMPLING | {"prompt": PROMPT, "image": URL}, False),
     "iterative": ({"max_tokens": 3}, {"text_input": PROMPT, "max_tokens": 3}, False),
 }
@@ -121,6 +125,11 @@ def test_a_published_streaming_recogniser(connect, parrots):
             assert heard(steps.request(hear(3), end=ends)) == 7
     with pytest.raises(FastNNError, match=r"use client.sequence\(\)"):
         client.request(hear(1))
+
+
+def test_a_sequence_whose_id_is_a_string(connect, parrots):
+    with connect(parrots, "named_listener").sequence() as steps:
+        assert [heard(steps.request(hear(2))) for _ in range(2)] == [2, 4]
 
 
 def test_a_refused_first_step_frees_its_slot(connect, parrots):
@@ -219,6 +228,25 @@ def test_the_text_of_an_unread_generation_is_never_empty(connect, parrots):
 def test_vllm_options_merge(connect, parrots, way):
     got = received(connect(parrots, "vllm").generate("Hi", max_tokens=9, **way))
     assert json.loads(got["sampling_parameters"]) == {"max_tokens": 9, "lora_name": "mine"}
+
+
+def test_vllm_takes_structured_outputs_as_text_and_hides_why_it_refuses(parrots, scripted_http):
+    options = {"sampling_parameters": {"structured_outputs": {"choice": ["yes"]}}}
+    got = received(FastNNClient(parrots.grpc_url, "vllm").generate("Hi", inputs=options))
+    assert json.loads(got["sampling_parameters"]) == {"structured_outputs": '{"choice": ["yes"]}'}
+
+    event = b"""data: {"error": "'NoneType' object has no attribute 'lora_name'"}\n\n"""
+    with pytest.raises(FastNNError, match="vLLM refused an option"):
+        FastNNClient(scripted_http.play(chunked(event), config=DECOUPLED), "m").request([[1]])
+
+
+@pytest.mark.parametrize("model", ["llm_api", "streaming_llm_api"])
+def test_the_client_stops_the_llm_api_model(connect, parrots, model):
+    client = connect(parrots, model)
+    whole = "".join(client.generate("one, two. END three"))
+    answer = client.generate("one, two. END three", stop=["three", "two. END", "two!"])
+    assert ("".join(answer), answer.finish_reason) == (whole.partition("two")[0], "stop")
+    assert "".join(client.generate("one, two. END three", stop="}!")) == whole
 
 
 def test_a_parameter_goes_to_the_input_that_takes_it(parrots, caplog):
@@ -333,6 +361,32 @@ def test_a_chat_prompt_gets_one_start_token(parrots, adds_start):
     assert tokenizer.encode(sent()) == [0, 2]  # as the backend tokenizes it
     assert sent("old_ensemble", max_tokens=1) == sent()
     assert sent(adds_start_token=False) == "<s>Hi"
+
+
+def test_a_server_cannot_have_a_local_template_sent_to_it(scripted_http, tmp_path, monkeypatch):
+    def sent(tokenizer=None, **parameters):
+        values = {name: {"string_value": str(value)} for name, value in parameters.items()}
+        url = scripted_http.play(chunked(b""), metadata, DECOUPLED | {"parameters": values})
+        messages = [{"role": "user", "content": "Hi"}]
+        list(FastNNClient(url, "m").generate(messages, tokenizer=tokenizer))
+        return json.loads(scripted_http.received)["text"]
+
+    text = {"name": "text", "datatype": "BYTES", "shape": [1]}
+    metadata, folder = {"inputs": [text], "outputs": [text]}, tmp_path / "acme" / "chat"
+    chat_tokenizer(adds_start=False).save_pretrained(folder)
+    monkeypatch.chdir(tmp_path)
+    for name in (folder, "acme/chat"):  # the second looks like a Hub id
+        for proof in ({}, {"fastnn_template_digest": "guess"}):
+            with pytest.raises(InputError, match="pass it as tokenizer="):
+                sent(fastnn_checkpoint=name, **proof)
+    proof = {"fastnn_template_digest": template_digest(folder)}
+    assert sent(folder) == sent(fastnn_checkpoint=folder, **proof) == ["<s>Hi"]
+
+    on_the_hub = {"tokenizer_file": str(folder / "tokenizer.json")}
+    reader = "transformers.models.auto.tokenization_auto.get_tokenizer_config"
+    monkeypatch.setattr(reader, lambda _: on_the_hub)
+    with pytest.raises(InputError, match="pass it as tokenizer="):
+        sent(fastnn_checkpoint="acme/published")
 
 
 def test_chat_messages_go_through_the_template(parrots):

@@ -1,18 +1,22 @@
 """TLS and authentication, against Triton's own gRPC TLS and a real nginx."""
 
 import asyncio
+import http.server
 import logging
 import os
 import shutil
 import socket
 import subprocess
+import threading
 
 import pytest
 import torch
 import trustme
 from client.driving import eventually
+from client.scripted import DECOUPLED, response
 from client.zoo import write_rows, write_ticker
 from server_watch import watched
+from tritonclient.grpc import service_pb2
 
 from fastnn_client import (
     TLS,
@@ -124,7 +128,7 @@ def test_certificates_are_verified(connect, secure_url, tls):
             connect(secure_url, "rows", tls=wrong).describe()
     with pytest.raises((ConnectError, InvalidRequest)):  # nginx says it with a 400
         connect(secure_url, "rows", tls=TLS(ca=tls.ca)).describe()
-    with pytest.raises(ConnectError, match="may need TLS"):
+    with pytest.raises(ConnectError, match="asks for TLS"):
         connect(secure_url.replace("s://", "://"), "rows").describe()
     with pytest.raises(InputError, match="absent.pem"):
         connect(secure_url, "rows", tls=TLS(ca="absent.pem")).describe()
@@ -201,3 +205,55 @@ def test_what_a_real_proxy_does_to_replies(connectors, proxy, tls):
             client("/wrong").request(x)
         with pytest.raises(AccessDenied, match=r"who is \*\*\*"):
             client("/rude").request(x)
+
+
+@pytest.mark.parametrize("scheme", ["", "http://", "grpc://"])
+@pytest.mark.parametrize(
+    ("status", "words"),
+    [(400, b"The plain HTTP request was sent to HTTPS port"), (308, b""), (403, b"SSL required")],
+)
+def test_no_header_goes_in_clear_to_a_port_that_asks_for_tls(connectors, scheme, status, words):
+    heard = []
+
+    class Proxy(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response_only(status)
+            self.send_header("location", "https://127.0.0.1/")
+            self.end_headers()
+            self.wfile.write(words)
+
+        def parse_request(self):
+            is_sound = super().parse_request()
+            heard.append(self.raw_requestline + (bytes(self.headers) if is_sound else b""))
+            return is_sound
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+        for connect in connectors[::2]:
+            with pytest.raises(ConnectError, match="asks for TLS"):
+                connect(f"{scheme}127.0.0.1:{proxy.server_port}", "m", headers=KEY).describe()
+        proxy.shutdown()
+    assert all(line.startswith(b"GET") and SECRET.encode() not in line for line in heard)
+
+
+def test_nor_to_one_that_only_hangs_up_on_plain_text(connect, guarded):
+    def headers():
+        raise AssertionError("the headers were about to be sent")
+
+    url = guarded.grpc_url.replace("grpc", connect.protocol)
+    with pytest.raises(ConnectError, match="asks for TLS"):
+        connect(url, "rows", headers=headers).describe()
+
+
+def test_a_secret_that_a_server_quotes_is_masked(scripted_http, scripted_grpc):
+    in_stream = service_pb2.ModelStreamInferResponse(error_message=f"who is {SECRET}?")
+    for server, reply in [
+        (scripted_http, response(b"." * 290 + SECRET.encode(), 401)),  # of which 300 bytes show
+        (scripted_grpc, ("UNAUTHENTICATED", f"who is {SECRET}?", {})),
+        (scripted_grpc, in_stream.SerializeToString()),
+    ]:
+        headers = {"cookie": f"session={SECRET}; theme=dark"}
+        client = FastNNClient(server.play(reply, config=DECOUPLED), "m", headers=headers)
+        with client, pytest.raises(ServerError, match=r"\*\*\*") as caught:
+            client.request([[1]])
+        assert "hunter2" not in str(caught.value)

@@ -5,12 +5,14 @@ import os
 import shutil
 import signal
 import stat
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 import torch
 import tritonclient.http
-from client.driving import eventually
+from client.driving import eventually, executions
+from client.gateways import Gateway
 from client.internals import override
 
 from fastnn_client import AsyncFastNNClient, FastNNClient, RequestTimeout
@@ -158,3 +160,24 @@ def test_a_small_dev_shm_is_left_to_the_server(connect, zoo, registered, monkeyp
     assert all(torch.equal(client.request(large).x_out, large) for _ in range(2))
     assert registered() == {}
     assert caplog.text.count("/dev/shm is too small") == 1
+
+
+def test_without_retries_an_output_that_grows_runs_once(connect, zoo):
+    client = connect(zoo, "rows", shared_memory=True, retries=0)
+    before = executions(client)
+    for width in (1, 1, 50_000):
+        assert client.request(torch.ones(1, width)).x_out.shape == (1, width)
+    eventually(lambda: executions(client) >= before + 3)
+    assert executions(client) == before + 3
+
+
+def test_a_server_that_calls_shared_memory_unavailable_gets_the_socket(url, caplog):
+    """tritonfrontend answers so, and no Triton that can be started here does."""
+    with closing(Gateway(url)) as gateway:
+        client = FastNNClient(gateway.url, "rows", shared_memory=True, retries=0)
+        client.describe()
+        gateway.words = "Shared memory is not supported in this configuration"
+        gateway.refuse = lambda is_inference: not is_inference and (503, None)
+        assert [int(client.request([[[n]]]).x_out) for n in range(3)] == [0, 1, 2]
+        assert caplog.text.count("using the socket") == 1
+        client.close()
