@@ -7,6 +7,7 @@ from fastnn_client.metrics.error_rates import ErrorRates
 from fastnn_client.metrics.generated_text import GeneratedTextScores
 from fastnn_client.metrics.mean_average_precision import MeanAveragePrecision
 from fastnn_client.metrics.perplexity import Perplexity
+from fastnn_client.metrics.ranking import RankingScores
 from fastnn_client.metrics.regression import NumberScores
 from fastnn_client.metrics.spearman import Spearman
 from fastnn_client.metrics.squad import SquadScores
@@ -23,6 +24,7 @@ __all__ = [
     "MultiLabelScores",
     "NumberScores",
     "Perplexity",
+    "RankingScores",
     "Score",
     "Spearman",
     "SquadScores",

@@ -74,6 +74,13 @@ def amounts(n, seed, model=0, outputs=1, noise=0.6):
     return torch.tensor(truth + noise * own.normal(size=truth.shape)), torch.tensor(truth)
 
 
+def rankings(n, seed, model=0):
+    data, own = generators(seed, model)
+    grades = data.choice(4, (n, 150), p=[0.96, 0.02, 0.01, 0.01])
+    found = np.argsort(-grades * data.random((n, 1)) - own.normal(size=grades.shape))
+    return found.tolist(), [dict(enumerate(own)) for own in grades.tolist()]
+
+
 def boxes(n, seed, model=0, count=3):
     data, own = generators(seed, model)
     corners = data.uniform(0, 300, (n, 4, 2))

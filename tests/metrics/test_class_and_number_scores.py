@@ -1,6 +1,10 @@
-"""The scores of classes and of numbers, each against an independent reference."""
+"""The scores of classes, numbers and rankings, each against an independent reference."""
+
+import random
+from statistics import fmean
 
 import pytest
+import pytrec_eval
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,9 +18,11 @@ from fastnn_client.metrics import (
     ClassificationScores,
     MultiLabelScores,
     NumberScores,
+    RankingScores,
     Spearman,
     TensorScores,
 )
+from fastnn_client.metrics.ranking import ndcg_at_10, trec_order
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4)), min_size=1))
@@ -142,3 +148,34 @@ def test_every_label_decides_which_scores_there_are():
 def test_numbers_that_cannot_be_scored_are_refused(metric, output, targets, message):
     with pytest.raises(InputError, match=message):
         score(metric, output, targets)
+
+
+def test_rankings_equal_trec_evals():
+    rng, run, judged = random.Random(0), {}, {}
+    for query in map(str, range(200)):
+        found = rng.sample(range(160), rng.choice([1, 8, 30, 150]))
+        # Many scores tie, some of them only in single precision.
+        run[query] = {str(n): rng.randint(1, 9) + rng.choice([0, 1e-10, 1e-4]) for n in found}
+        graded = rng.sample(range(160), rng.choice([0, 2, 40]))
+        judged[query] = {str(n): rng.choice([-1, 0, 0, 1, 2, 4]) for n in graded}
+    evaluator = pytrec_eval.RelevanceEvaluator(judged, {"ndcg_cut.10", "recip_rank", "recall.100"})
+    theirs = evaluator.evaluate(run)
+    rankings = {query: [int(n) for n, _ in trec_order(own.items())] for query, own in run.items()}
+    scores = score(metric := RankingScores(), list(rankings.values()), list(judged.values()))
+    assert [value / 100 for value in scores.values()] == pytest.approx(
+        [
+            fmean(own["ndcg_cut_10"] for own in theirs.values()),
+            fmean(own["recip_rank"] * (own["recip_rank"] >= 0.1) for own in theirs.values()),
+            fmean(own["recall_100"] for own in theirs.values()),
+        ]
+    )
+    for query, own in theirs.items():
+        assert ndcg_at_10(rankings[query], judged[query]) == pytest.approx(100 * own["ndcg_cut_10"])
+    assert f"left out: {200 - len(theirs)}." in metric.notes()[0] and "score 0" in metric.notes()[1]
+
+
+def test_a_ranking_with_a_repeat_or_a_nan_is_refused():
+    with pytest.raises(InputError, match="'7' twice"):
+        ndcg_at_10([1, 7, "7"], {7: 1})
+    with pytest.raises(InputError, match="NaN"):
+        trec_order([("a", 1.0), ("b", float("nan"))])
