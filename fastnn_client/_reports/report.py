@@ -9,6 +9,7 @@ from fastnn_client._reports import storage, wording
 from fastnn_client._reports.page import render_page, render_template
 from fastnn_client._reports.table import render_markdown, render_text
 from fastnn_client.metrics.base import ClassScores
+from fastnn_client.metrics.intervals import Spread
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +112,8 @@ class Against:
         metrics: The other model's scores.
         differences: This model's scores minus the other's.
         intervals: The paired 95% interval of each difference that has one.
+        spreads: What each interval was made from, to tell how many examples would narrow it.
+        lower_is_better: The scores, such as error rates, for which a rise is a loss.
         better: The scores in which this model is better by more than chance.
         worse: Those in which it is worse. `--fail-if-worse` fails if there is one.
         fixed: How many examples only this model got right.
@@ -126,6 +129,8 @@ class Against:
     metrics: dict[str, Any] = field(default_factory=dict)
     differences: dict[str, float] = field(default_factory=dict)
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
+    spreads: dict[str, Spread] = field(default_factory=dict)
+    lower_is_better: tuple[str, ...] = ()
     better: tuple[str, ...] = ()
     worse: tuple[str, ...] = ()
     fixed: int | None = None

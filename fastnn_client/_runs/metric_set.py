@@ -11,7 +11,14 @@ from fastnn_client._errors import InputError
 from fastnn_client._reports.report import Against
 from fastnn_client.metrics import ClassificationScores, Metric, TensorScores
 from fastnn_client.metrics.base import BuiltInMetric, ClassScores
-from fastnn_client.metrics.intervals import TAIL, Estimate, Interval, interval, paired_interval
+from fastnn_client.metrics.intervals import (
+    TAIL,
+    Estimate,
+    Interval,
+    interval,
+    paired_interval,
+    paired_spread,
+)
 
 _FALSE_ALARMS = 0.05  # the most that equally good models may be called worse, over all scores
 
@@ -119,6 +126,8 @@ class MetricSet:
                 if isinstance(value, int | float) and isinstance(theirs.get(name), int | float)
             },
             intervals=intervals,
+            spreads={n: spread for n, pair in pairs.items() if (spread := paired_spread(*pair))},
+            lower_is_better=tuple(name for name in ours if name in lower),
             better=tuple(name for name in strict if name in (fell if name in lower else rose)),
             worse=tuple(name for name in strict if name in (rose if name in lower else fell)),
         )

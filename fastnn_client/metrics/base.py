@@ -33,7 +33,8 @@ class Score:
     """What kind of number a score is.
 
     Attributes:
-        scale: `share` runs from 0 to 100, `positive` from 0 up, `correlation` from -100 to 100.
+        scale: `share` runs from 0 to 100, and `correlation` from -100 to 100. `rate` is errors
+            in 100, and may pass 100. `positive` runs from 0 up, in any unit.
         lower_is_better: As for an error rate.
     """
 

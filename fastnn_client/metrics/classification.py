@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -63,6 +64,10 @@ class _CountsByClass(SummedMetric):
         estimates, counts = super().estimates(), self._totals()[2:].reshape(-1, 3)
         if not counts.any() or classes_are_too_rare(counts[counts.any(1), 2]):
             estimates.pop("f1", None)
+        elif "f1" in estimates:  # an example of a rare class weighs more
+            support = counts[counts[:, 2] > 0, 2]
+            trials = len(support) ** 2 / float((1 / support).sum())
+            estimates["f1"] = replace(estimates["f1"], trials=trials)
         return estimates
 
     def per_class(self) -> list[ClassScores]:

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import ClassVar
 
 from fastnn_client._errors import InputError
 from fastnn_client.metrics.base import ClassScores, Score, SummedMetric
 from fastnn_client.metrics.classification import class_scores, match_scores
-from fastnn_client.metrics.intervals import Floats
+from fastnn_client.metrics.intervals import Estimate, Floats
 
 OUTSIDE = "O"
 
@@ -74,6 +75,10 @@ class EntityScores(SummedMetric):
 
     def scores_from(self, totals: Floats) -> dict[str, float]:
         return match_scores(*totals.tolist())
+
+    def estimates(self) -> dict[str, Estimate]:
+        entities = max(self._kinds[-1].total(), 1)
+        return {name: replace(one, trials=entities) for name, one in super().estimates().items()}
 
     def per_class(self) -> list[ClassScores]:
         names = sorted(set().union(*self._kinds))

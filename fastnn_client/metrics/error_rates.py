@@ -52,7 +52,7 @@ class ErrorRates(SummedMetric):
     """
 
     scores: ClassVar[Mapping[str, Score]] = dict.fromkeys(
-        ("wer", "cer"), Score("positive", lower_is_better=True)
+        ("wer", "cer"), Score("rate", lower_is_better=True)
     )
 
     def __init__(self, normalized_by: str = "") -> None:

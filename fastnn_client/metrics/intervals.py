@@ -11,9 +11,12 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Interval = tuple[float, float]
-Scale = Literal["share", "positive", "correlation"]
+Scale = Literal["share", "rate", "positive", "correlation"]
 
 TAIL = 0.025  # the chance that the truth lies past one end of an interval
+
+_HALVINGS = 32
+_SPANS = {"share": 100.0, "rate": 100.0, "correlation": 200.0, "positive": 1e-12}
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Estimate:
         shifts: What leaving out each group adds to the score. An empty group adds 0.
         bias: How far the score is expected to lie above that of endless examples.
         unit: Stands for what the score is counted in. Scores in other units do not compare.
+        trials: How many items of equal weight it rests on, if fewer than the examples.
+        span: As in `Spread`, for a score whose scale does not say.
     """
 
     value: float
@@ -37,11 +42,13 @@ class Estimate:
     shifts: Floats
     bias: float = 0.0
     unit: bytes = b""
+    trials: float = math.inf
+    span: float = 0.0
 
     @classmethod
-    def by_example(cls, value: float, scale: Scale, shifts: Floats) -> "Estimate":
+    def by_example(cls, value: float, scale: Scale, shifts: Floats, span: float = 0) -> "Estimate":
         """Where each example was left out alone."""
-        return cls(value, scale, len(shifts), len(shifts), shifts)
+        return cls(value, scale, len(shifts), len(shifts), shifts, span=span)
 
     @property
     def usable(self) -> bool:
@@ -66,7 +73,7 @@ def interval(estimate: Estimate) -> Interval | None:
         low, high = (100 * end for end in _wilson(share, trials, quantile))
     elif error < 1e-12:
         return None  # the examples show no spread to go by
-    elif estimate.scale == "positive":
+    elif estimate.scale in ("rate", "positive"):
         if value <= 0 or quantile * error > 20 * value:
             return None
         factor = math.exp(quantile * error / value)
@@ -79,22 +86,64 @@ def interval(estimate: Estimate) -> Interval | None:
     return min(low, value), max(high, value)
 
 
-def paired_interval(ours: Estimate, theirs: Estimate, tail: float = TAIL) -> Interval | None:
-    """The interval of our score minus theirs, where both come from the same examples."""
-    if not (ours.usable and theirs.usable) or ours.examples != theirs.examples:
-        return None
-    if ours.unit != theirs.unit:
+@dataclass(frozen=True)
+class Spread:
+    """How uncertain the difference of two scores is.
+
+    Attributes:
+        error: Its standard error, as the examples show it.
+        span: What one wholly wrong example would cost, times the number of examples.
+        trials: How many examples of equal weight the score rests on.
+    """
+
+    error: float
+    span: float
+    trials: float
+
+    def times_the_examples(self, difference: float, truth: float, tail: float = TAIL) -> float:
+        """How many times these examples it takes for `difference` to rule out `truth`.
+
+        This is Tango's score test. A truth far from 0 means that many examples change, and so
+        brings its own variance, even if none of those at hand did.
+        """
+        seen, supposed = difference / self.span, truth / self.span
+        changed = self.trials * (self.error / self.span) ** 2 + seen**2
+        changed = changed / 2 + math.sqrt(changed**2 / 4 + max(supposed * (supposed - seen), 0))
+        variance = max((changed - supposed**2) * self.span**2 / self.trials, self.error**2)
+        return NormalDist().inv_cdf(tail) ** 2 * variance / (truth - difference) ** 2
+
+
+def paired_spread(ours: Estimate, theirs: Estimate) -> Spread | None:
+    """The spread of our score minus theirs, where both come from the same examples."""
+    comparable = (ours.examples, ours.unit) == (theirs.examples, theirs.unit)
+    if not (ours.usable and theirs.usable and comparable):
         return None
     size, groups = min(len(ours.shifts), len(theirs.shifts)), min(ours.groups, theirs.groups)
     own, other = (one.shifts.reshape(-1, size).sum(0) for one in (ours, theirs))
-    variance = _variance(own - other, groups)
-    if ours.scale == "share":
-        # Half an example fixed and half a one broken (Agresti and Min), so that a handful of
-        # disagreements is not taken for certainty.
-        variance += (100 / ours.examples) ** 2
-    difference, reach = ours.value - theirs.value, _student(tail, groups - 1) * math.sqrt(variance)
-    widest = {"share": 100.0, "correlation": 200.0, "positive": math.inf}[ours.scale]
-    return max(difference - reach, -widest), min(difference + reach, widest)
+    # An unbounded score has no worst case. Unless its metric knows better, it is taken to double.
+    span = max(ours.value, theirs.value, ours.span, theirs.span, _SPANS[ours.scale])
+    trials = float(min(ours.examples, ours.trials, theirs.trials))
+    return Spread(math.sqrt(_variance(own - other, groups)), span, trials)
+
+
+def paired_interval(ours: Estimate, theirs: Estimate, tail: float = TAIL) -> Interval | None:
+    """The differences that Student's test and Tango's do not both rule out."""
+    if not (spread := paired_spread(ours, theirs)):
+        return None
+    # Half an example fixed and half a one broken (Agresti and Min), so that a handful of
+    # disagreements is not taken for certainty.
+    error = math.hypot(spread.error, 100 / ours.examples if ours.scale == "share" else 0)
+    least = _student(tail, min(ours.groups, theirs.groups) - 1) * error
+    difference, ends = ours.value - theirs.value, []
+    widest = {"share": 100.0, "correlation": 200.0}.get(ours.scale, math.inf)
+    for side in -1, 1:
+        near, far = least, least + 2 * spread.span
+        for _ in range(_HALVINGS):
+            reach = (near + far) / 2
+            ruled_out = spread.times_the_examples(difference, difference + side * reach, tail) < 1
+            near, far = (near, reach) if ruled_out else (reach, far)
+        ends.append(min(max(difference + side * near, -widest), widest))
+    return ends[0], ends[1]
 
 
 def jackknife_bias(shifts: Floats, groups: int) -> float:

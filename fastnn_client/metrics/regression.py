@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 Numbers = Literal["logits", "probabilities", "values", "unknown"]
 
 _THRESHOLDS = {"logits": 0.0, "probabilities": 0.5}
+_WILD_MISS = 2.5  # the labels' standard deviations by which a wholly wrong prediction is off
 _ERROR = Score("positive", lower_is_better=True)
 
 
@@ -161,6 +162,7 @@ class NumberScores(BuiltInMetric):
                 fmean(own[name].value for own in outputs),
                 first.scale,
                 np.mean([own[name].shifts for own in outputs], axis=0),
+                fmean(own[name].span for own in outputs),
             )
             for name, first in outputs[0].items()
         }
@@ -181,10 +183,12 @@ def _correlations(predicted: Floats, expected: Floats) -> dict[str, Estimate]:
 
 
 def _errors(predicted: Floats, expected: Floats) -> dict[str, Estimate]:
-    estimates = {}
+    estimates, examples = {}, len(expected)
+    wild = _WILD_MISS * expected.std()
     for name, power in ("mae", 1), ("rmse", 2):
         errors = np.abs(predicted - expected) ** power
         value = float(errors.mean() ** (1 / power))
-        without = ((errors.sum() - errors) / (len(errors) - 1)) ** (1 / power)
-        estimates[name] = Estimate.by_example(value, "positive", without - value)
+        without = ((errors.sum() - errors) / (examples - 1)) ** (1 / power)
+        span = examples * float(((errors.sum() + wild**power) / examples) ** (1 / power) - value)
+        estimates[name] = Estimate.by_example(value, "positive", without - value, span)
     return estimates

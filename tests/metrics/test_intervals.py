@@ -20,6 +20,7 @@ from fastnn_client.metrics import (
     MultiLabelScores,
     NumberScores,
     Perplexity,
+    RankingScores,
     Spearman,
     SquadScores,
     TensorScores,
@@ -43,6 +44,7 @@ CASES = {
     "likelihoods": (Perplexity, simulated.likelihoods, 200_000),
     "transcripts": (ErrorRates, simulated.sentences, 10_000),
     "translations": (GeneratedTextScores, simulated.translations, 5_000),
+    "rankings": (RankingScores, simulated.rankings, 30_000),
     "boxes": (MeanAveragePrecision, simulated.boxes, 8_000),
 }
 
@@ -76,6 +78,7 @@ def full(*values):
         full("likelihoods", 300),
         full("transcripts", 40),
         full("translations", 24),
+        full("rankings", 100),
         full("boxes", 30),
     ],
 )
@@ -102,6 +105,7 @@ def test_intervals_cover_the_truth_93_to_97_times_in_100(case, examples):
         full("likelihoods", 30),
         full("transcripts", 20),
         full("translations", 10),
+        full("rankings", 30),
         full("boxes", 15),
     ],
 )
@@ -133,7 +137,7 @@ def changed(fixed, broken, both=175, neither=11):
 def test_8_fixed_and_6_broken_is_noise_but_a_real_loss_is_found():
     noise = changed(8, 6)
     assert (noise.metrics["accuracy"], noise.differences["accuracy"]) == (90.5, 1.0)
-    assert noise.intervals["accuracy"] == pytest.approx((-2.8, 4.8), abs=0.05)
+    assert noise.intervals["accuracy"] == pytest.approx((-3.0, 5.2), abs=0.05)
     assert noise.better == noise.worse == changed(0, 0).worse == changed(0, 4).worse == ()
     assert changed(2, 12).worse == changed(12, 2).better == ("accuracy", "f1")
 
