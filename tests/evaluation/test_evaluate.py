@@ -8,7 +8,7 @@ from sklearn import metrics as sklearn
 from text import tiny_checkpoints as tiny
 from torch.utils.data import DataLoader, TensorDataset
 
-from fastnn_client import InputError, ServerError, evaluate, export_model
+from fastnn_client import InputError, ServerError, evaluate
 from fastnn_client.processors import (
     QuestionAnsweringProcessor,
     TextClassificationProcessor,
@@ -192,26 +192,19 @@ def test_bad_data_is_refused_with_its_place(client, processor):
 
 
 def test_the_version_stays_fixed_when_a_newer_one_is_loaded(served):
-    repository = served.folder / "repository"
-    torch.manual_seed(0)
-    first, second, inputs = torch.nn.Linear(4, 3), torch.nn.Linear(4, 3), torch.randn(12, 8, 4)
-    options = {"name": "versions", "example": inputs[0], "format": "torchscript"}
-    folder = export_model(first, repository, **options)
-    newer = export_model(second, served.folder / "newer", **options)
-    with (folder / "config.pbtxt").open("a") as config:
-        config.write("version_policy { all {} }\n")
+    folder, inputs = served.folder / "repository" / "versions", torch.zeros(8, 1)
 
     def batches(client):
-        for number, batch in enumerate(inputs):
+        for number in range(12):
             if number == 6:
-                shutil.copytree(newer / "1", folder / "2")
+                shutil.copytree(folder / "1", folder / "2")
                 client.server.load("versions")
-            yield batch, first(batch).argmax(-1)
+            yield inputs, [1] * 8
 
     with served.client("linear") as other:
-        other.server.load("versions")
         with served.client("versions") as client:
             report = evaluate(client, batches(other))
         with served.client("versions") as client:
-            assert client.request(inputs[0]).model_version == "2"
+            newer = client.request(inputs)
+    assert (newer.model_version, newer.logits.argmax(1).tolist()) == ("2", [2] * 8)
     assert (report.model_version, report.metrics["accuracy"]) == ("1", 100)
