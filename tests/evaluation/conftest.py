@@ -22,11 +22,6 @@ class Served:
         return FastNNClient(getattr(self.server, f"{protocol}_url"), name, **options)
 
 
-def rows_sent(client):
-    """How many rows the client's model has answered so far."""
-    return sum(int(one.get("inference_count", 0)) for one in client.server.statistics())
-
-
 @pytest.fixture(scope="session")
 def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("evaluation")

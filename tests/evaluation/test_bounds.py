@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from evaluation.conftest import rows_sent
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -28,6 +27,11 @@ def client(served):
         yield client
 
 
+def rows_answered(client):
+    """So far, and the one with which this asks."""
+    return int(client.request({"input_ids": [[2]], "attention_mask": [[1]]}).seen[0, 4])
+
+
 @settings(max_examples=25)
 @given(st.lists(st.lists(st.integers(1, 300), min_size=1, max_size=3), max_size=120))
 def test_every_row_is_sent_once_and_within_the_budget(client, lengths):
@@ -38,11 +42,11 @@ def test_every_row_is_sent_once_and_within_the_budget(client, lengths):
         [np.full(length, 2 + 3 * number + row) for row, length in enumerate(own)]
         for number, own in enumerate(lengths)
     ]
-    before = rows_sent(client)
+    before = rows_answered(client)
     results = predict(client, examples, Few(), batch_tokens=256, progress=False)
-    assert rows_sent(client) - before == sum(map(len, examples))
+    assert rows_answered(client) - before == sum(map(len, examples)) + 1
     for example, result in zip(examples, results, strict=True):
-        for ids, (first_id, tokens, rows, _) in zip(example, result, strict=True):
+        for ids, (first_id, tokens, rows, *_) in zip(example, result, strict=True):
             assert first_id == ids[0]
             assert rows <= 5
             assert rows == 1 or tokens <= 256

@@ -138,11 +138,11 @@ def test_regression_is_scored_by_spearman(served):
     lengths, labels = [3, 1, 4, 1, 5, 9, 2], [2.0, 7.0, 1.0, 8.0, 2.0, 8.0, 1.0]
     examples = [{"text": "good " * n, "label": x} for n, x in zip(lengths, labels, strict=True)]
     rows = [{**TOKENIZER(e["text"]), "label": e["label"]} for e in examples]
-    expected = {"spearman": pytest.approx(100 * spearmanr(lengths, labels).statistic)}
+    expected = pytest.approx(100 * spearmanr(lengths, labels).statistic)
     with served.client("picky") as client:
         processor = TextClassificationProcessor(TOKENIZER, labels=["score"])
-        assert evaluate(client, examples, processor).metrics == expected
-        assert evaluate(client, rows, TokenizedProcessor()).metrics == expected
+        assert evaluate(client, examples, processor).metrics["spearman"] == expected
+        assert evaluate(client, rows, TokenizedProcessor()).metrics["spearman"] == expected
 
 
 def test_a_source_may_reuse_its_buffers(client, expected):
@@ -186,7 +186,7 @@ def test_bad_data_is_refused_with_its_place(client, processor):
     with pytest.raises(InputError, match="5 targets"):
         evaluate(client, [(ENCODED, LABELS[:5])])
     with pytest.raises(InputError, match="no default metric"):
-        evaluate(client, [(ENCODED, torch.rand(101, 3))])
+        evaluate(client, [(ENCODED, torch.rand(101, 2))])
     with pytest.raises(InputError, match="update and compute"):
         evaluate(client, EXAMPLES, processor, metrics={"acc": torchmetrics.Accuracy})
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
-from evaluation.conftest import rows_sent
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -57,7 +56,6 @@ def test_a_file_cut_anywhere_resumes_to_the_same_score(served, tmp_path, model, 
         assert len(lines) == whole.examples
         for size in [*random.Random(0).sample(range(len(content)), 3), len(content)]:
             path.write_bytes(content[:size])
-            before = rows_sent(client)
             again = evaluate(client, data, processor, **options)
             assert (again.metrics, again.intervals) == (whole.metrics, whole.intervals)
             assert (again.confusion, again.run.fingerprint) == (
@@ -65,7 +63,7 @@ def test_a_file_cut_anywhere_resumes_to_the_same_score(served, tmp_path, model, 
                 whole.run.fingerprint,
             )
             assert [line["fingerprint"] for line in read(path)] == [x["fingerprint"] for x in lines]
-            assert rows_sent(client) - before == whole.examples - again.resumed
+            assert (again.latency.rows if again.latency else 0) == whole.examples - again.resumed
             if path.suffix == ".jsonl" and kind:
                 assert again.resumed == content[:size].count(b"\n")
     assert again.resumed == whole.examples

@@ -61,6 +61,7 @@ def server(tmp_path_factory, checkpoint):
         example={"pixel_values": torch.rand(2, 3, 8, 9)},
         output_names=["boxes", "labels", "scores"],
         free_axes={"pixel_values": (2, 3)},
+        format="torchscript",
     )
     with watched(LocalTriton(repository)) as started:
         yield started
