@@ -5,10 +5,11 @@ import threading
 from collections.abc import Callable, Sequence
 from statistics import fmean
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastnn_client._clients.blocking import FastNNClient
 from fastnn_client._errors import FastNNError, RequestTimeout
+from fastnn_client._load.search import NEGLIGIBLE
 from fastnn_client._load.traffic import FixedConcurrency, FixedRate, Traffic, poisson_times
 from fastnn_client._load.window import Window
 from fastnn_client._load.workload import Workload
@@ -28,6 +29,13 @@ _BUSY_CLIENT = 0.8  # of one core, which is all that Python's threads can share
 _OFTEN_LATE = 0.1
 
 
+class _Measured(NamedTuple):
+    timed: Window
+    whole: Window  # with the requests that outlasted the timed windows
+    server: ServerTimes | None
+    stable: bool | None
+
+
 class Levels:
     """Runs levels one after another. It begins by sending a few requests alone.
 
@@ -38,12 +46,13 @@ class Levels:
     def __init__(
         self, client: FastNNClient, version: str, workload: Workload, seconds: float | None
     ) -> None:
-        self._client, self._version = client, version
+        self._version = version
         self._workload, self._seconds = workload, seconds
         self.alone_seconds = _time_alone(workload)
         usual = min(_SHORTEST_WINDOW, (seconds or math.inf) / 4)
         self._warm_up = min(max(usual, 2 * self.alone_seconds), _LONGEST_WARM_UP)
-        self._statistics_open = ServerStatistics(client).are_open
+        # Triton does not time a model that answers from threads of its own.
+        self._statistics = None if client.spec.decoupled else ServerStatistics(client)
 
     def at_concurrency(self, concurrency: int) -> Level:
         def throughput(window: Window) -> float:
@@ -53,8 +62,8 @@ class Levels:
         traffic = FixedConcurrency(self._workload, concurrency)
         answers = 0 if self._seconds else max(_ANSWERS_A_WINDOW, concurrency)
         length = self._seconds or _SHORTEST_WINDOW
-        _, whole, facts = self._measure(traffic, length, answers, throughput, lambda _: False)
-        return self._level(whole, throughput(whole), concurrency=concurrency, **facts)
+        measured = self._measure(traffic, length, answers, throughput, lambda _: False)
+        return self._level(measured, throughput(measured.whole), concurrency=concurrency)
 
     def at_rate(self, rate: float) -> Level:
         def throughput(window: Window) -> float:
@@ -69,10 +78,10 @@ class Levels:
         length = self._seconds or usual
         times = poisson_times(rate, self._warm_up, length)
         traffic = FixedRate(self._workload, times, self.alone_seconds)
-        timed, whole, facts = self._measure(traffic, length, 0, throughput, overloaded)
-        facts["client_limited"] |= not traffic.held_back and whole.late > _OFTEN_LATE * whole.ended
+        timed, whole, *_ = measured = self._measure(traffic, length, 0, throughput, overloaded)
+        late = not traffic.held_back and whole.late > _OFTEN_LATE * whole.ended
         return self._level(
-            whole, throughput(timed), rate=rate, overloaded=overloaded(timed), **facts
+            measured, throughput(timed), late, rate=rate, overloaded=overloaded(timed)
         )
 
     def _measure(
@@ -82,8 +91,7 @@ class Levels:
         answers: int,
         throughput: Callable[[Window], float],
         hopeless: Callable[[Window], bool],
-    ) -> tuple[Window, Window, dict[str, Any]]:
-        """The timed windows as one, the same with the requests that outlasted them, and facts."""
+    ) -> _Measured:
         windows: list[Window] = []
         try:
             traffic.start()
@@ -96,7 +104,7 @@ class Levels:
                 while traffic.window.ended < answers and perf_counter() < opened + _LONGEST_WINDOW:
                     traffic.wait(0.1)
                 windows.append(traffic.next_window())
-                stable = _agree(windows[-_STABLE_WINDOWS:], throughput)
+                stable = have_settled(windows, throughput)
                 if self._seconds or stable or perf_counter() - began >= _LONGEST_LEVEL:
                     break
                 if len(windows) > 1 and hopeless(Window.joined(windows[-2:])):
@@ -109,23 +117,30 @@ class Levels:
         first = len(windows) - _STABLE_WINDOWS if stable else 0
         timed, before = Window.joined(windows[first:]), counters[first]
         server = before.since(self._version) if before else None
-        facts: dict[str, Any] = {
-            "stable": None if self._seconds else stable,
-            "client_limited": _client_was_busy(timed, server),
-        }
-        if server:
-            facts |= {key: getattr(server, key) for key in ("queue_ms", "compute_ms", "batch_size")}
-        return timed, Window.joined([timed, last]), facts
+        return _Measured(
+            timed, Window.joined([timed, last]), server, None if self._seconds else stable
+        )
 
     def _counters(self) -> ServerStatistics | None:
-        return ServerStatistics(self._client) if self._statistics_open else None
+        return self._statistics and self._statistics.again()
 
-    def _level(self, whole: Window, requests_a_second: float, **facts: Any) -> Level:
-        if self._workload.sent_as in ("generate", "speak"):
+    def _level(
+        self, measured: _Measured, requests_a_second: float, late: bool = False, **facts: Any
+    ) -> Level:
+        timed, whole, server, stable = measured
+        cached = server.cache_hits / server.requests if server else 0.0
+        requests_a_second *= 1 - cached
+        if server and cached < 1:
+            facts["queue_ms"] = server.queue_ms / (1 - cached)
+            facts["compute_ms"] = server.compute_ms / (1 - cached)
+            facts["batch_size"] = server.batch_size
+        if cached <= NEGLIGIBLE:  # an answer does not say whether it came from the cache
+            facts |= _percentiles(whole.latencies, "", 50, 90, 99)
             facts |= _percentiles(whole.first_pieces, "first_piece_", 50, 99)
             facts |= _percentiles(whole.gaps, "gap_", 50, 99)
         if whole.tokens:
-            facts["tokens_per_second"] = requests_a_second * whole.tokens / whole.answered
+            facts["answer_tokens"] = whole.tokens / whole.answered
+            facts["tokens_per_second"] = requests_a_second * facts["answer_tokens"]
         if whole.audio_seconds:
             facts["real_time_factor"] = whole.answer_seconds / whole.audio_seconds
         return Level(
@@ -133,8 +148,11 @@ class Levels:
             requests=whole.ended,
             errors=whole.errors,
             first_error=whole.first_error or None,
+            empty_answers=whole.empty,
+            cache_hits=math.ceil(cached * (whole.answered + whole.empty)),
             seconds=whole.seconds,
-            **_percentiles(whole.latencies, "", 50, 90, 99),
+            stable=stable,
+            client_limited=late or client_was_busy(timed, server),
             **facts,
         )
 
@@ -166,7 +184,7 @@ def _time_alone(workload: Workload) -> float:
     return sorted(times)[(len(times) - 1) // 2]
 
 
-def _client_was_busy(window: Window, server: ServerTimes | None) -> bool:
+def client_was_busy(window: Window, server: ServerTimes | None) -> bool:
     """Whether this process filled its core, or half of it while requests were mostly not served."""
     used = window.cpu_seconds / window.seconds
     at_the_server = (
@@ -175,7 +193,9 @@ def _client_was_busy(window: Window, server: ServerTimes | None) -> bool:
     return used > _BUSY_CLIENT or (used > 0.5 and at_the_server < window.answer_seconds / 2)
 
 
-def _agree(windows: Sequence[Window], throughput: Callable[[Window], float]) -> bool:
+def have_settled(windows: Sequence[Window], throughput: Callable[[Window], float]) -> bool:
+    """Whether the last windows agree in throughput and median latency."""
+    windows = windows[-_STABLE_WINDOWS:]
     medians = [summary.p50_ms for window in windows if (summary := window.latencies.summary())]
     return len(medians) == _STABLE_WINDOWS and all(
         abs(value - fmean(values)) <= _TOLERANCE * fmean(values)

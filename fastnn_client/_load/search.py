@@ -6,13 +6,17 @@ from collections.abc import Callable, Iterator
 from fastnn_client._load.plan import HIGHEST_RATE
 from fastnn_client._reports.load_report import Level
 
+NEGLIGIBLE = 0.01  # of the requests, as cache hits or empty answers
+
 _MOST_LEVELS = 14
 _HALVINGS = 3
 _PRECISION = 1.1
 
 
 def meets(level: Level, p99: float) -> bool:
-    return not (level.errors or level.overloaded or level.p99_ms is None or level.p99_ms > p99)
+    if level.errors or level.overloaded or level.empty_answers > NEGLIGIBLE * level.requests:
+        return False
+    return level.p99_ms is not None and level.p99_ms <= p99
 
 
 def search(measure: Callable[[float], Level], first: float, p99: float) -> Iterator[Level]:

@@ -4,6 +4,7 @@ import math
 import random
 import threading
 from collections.abc import Iterator
+from contextvars import copy_context
 from itertools import count
 from time import perf_counter, process_time
 
@@ -68,7 +69,9 @@ class Traffic:
     def _add_thread(self) -> None:
         """The caller holds the lock."""
         if not self._stopped.is_set():
-            thread = threading.Thread(target=self._run, name="fastnn-bench", daemon=True)
+            thread = threading.Thread(
+                target=copy_context().run, args=[self._run], name="fastnn-bench", daemon=True
+            )
             thread.start()
             self._threads.append(thread)
 
@@ -94,10 +97,10 @@ class Traffic:
         except FastNNError as error:
             given_up = self._cancellation.cancelled
             outcome = "still unanswered long after the level had ended" if given_up else str(error)
-        ended = perf_counter()
+        ended, is_stream = perf_counter(), self._workload.sent_as in ("generate", "speak")
         with self._lock:
             self._ended += 1
-            self.window.add(due, sent, pieces, ended, outcome)
+            self.window.add(due, sent, pieces if is_stream else None, ended, outcome)
         return ended
 
 

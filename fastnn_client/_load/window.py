@@ -20,6 +20,7 @@ class Window:
         cpu_seconds: What this process used of a core meanwhile.
         busy_seconds: The time from due to end, of all its requests.
         answer_seconds: The same, of those that were answered.
+        empty: The streams that ended with no piece. They do not count as answered.
         late: The requests that were sent noticeably after they were due.
     """
 
@@ -29,6 +30,7 @@ class Window:
     answer_seconds: float = 0.0
     answered: int = 0
     errors: int = 0
+    empty: int = 0
     late: int = 0
     tokens: int = 0
     audio_seconds: float = 0.0
@@ -39,17 +41,25 @@ class Window:
 
     @property
     def ended(self) -> int:
-        return self.answered + self.errors
+        return self.answered + self.errors + self.empty
 
     def add(
-        self, due: float, sent: float, pieces: list[float], ended: float, outcome: Produced | str
+        self,
+        due: float,
+        sent: float,
+        pieces: list[float] | None,
+        ended: float,
+        outcome: Produced | str,
     ) -> None:
-        """Count one request. `outcome` is its error's message if it failed."""
+        """Count one request. Only a stream has `pieces`. An error's `outcome` is its message."""
         self.busy_seconds += ended - due
         self.late += sent - due > max(_LATE_SECONDS, _LATE_SHARE * (ended - due))
         if isinstance(outcome, str):
             self.errors += 1
             self.first_error = self.first_error or outcome
+            return
+        if pieces == []:
+            self.empty += 1
             return
         self.answered += 1
         self.answer_seconds += ended - due
@@ -58,7 +68,7 @@ class Window:
         self.latencies.add(ended - due)
         if pieces:
             self.first_pieces.add(pieces[0] - due)
-        for earlier, later in pairwise(pieces):
+        for earlier, later in pairwise(pieces or ()):
             self.gaps.add(later - earlier)
 
     @classmethod

@@ -21,15 +21,19 @@ class Level:
     Attributes:
         concurrency: The requests kept in flight, or else `None`.
         rate: The requests a second that were offered, or else `None`.
-        throughput: The examples a second that were answered.
-        p50_ms: The median latency of the answered requests, from when each was due.
+        throughput: The examples a second that the model answered, without cache hits and empty
+            answers.
+        p50_ms: The median latency of the answered requests, from when each was due. There is none
+            where cache hits are among them.
         p90_ms: The 90th percentile.
         p99_ms: The 99th percentile.
         requests: How many requests were measured.
         errors: How many of them failed.
         first_error: The message of the first that did.
+        empty_answers: How many of them were streams with no text or audio.
+        cache_hits: How many of them the server's response cache answered.
         seconds: How long the level was measured.
-        queue_ms: The mean wait in the server's queue, where its statistics are open.
+        queue_ms: The mean wait in the server's queues, where its statistics are open.
         compute_ms: The mean time in the model, likewise.
         batch_size: The mean rows in a batch that the model ran, likewise.
         first_piece_p50_ms: For streams, the median time to the first piece.
@@ -37,6 +41,8 @@ class Level:
         gap_p50_ms: The median time between two pieces.
         gap_p99_ms: Its 99th percentile.
         tokens_per_second: The tokens of all streams together, if the model counts them.
+        prompt_tokens: The mean length of a prompt, likewise.
+        answer_tokens: The mean length of an answer, likewise.
         real_time_factor: The seconds that a stream took for each second of its speech.
         stable: Whether the figures settled. `None` where the length was given.
         overloaded: Whether the answers fell behind the offered rate.
@@ -52,6 +58,8 @@ class Level:
     requests: int
     errors: int = 0
     first_error: str | None = None
+    empty_answers: int = 0
+    cache_hits: int = 0
     seconds: float
     queue_ms: float | None = None
     compute_ms: float | None = None
@@ -61,6 +69,8 @@ class Level:
     gap_p50_ms: float | None = None
     gap_p99_ms: float | None = None
     tokens_per_second: float | None = None
+    prompt_tokens: float | None = None
+    answer_tokens: float | None = None
     real_time_factor: float | None = None
     stable: bool | None = None
     overloaded: bool = False
@@ -82,6 +92,8 @@ class LoadReport:
         protocol: `grpc` or `http`.
         task: The processor's task, if it has one.
         run: What was run.
+        notes: Sentences on how the test was done.
+        against: The same test of another model, if one was asked for.
     """
 
     levels: tuple[Level, ...]
@@ -94,6 +106,8 @@ class LoadReport:
     protocol: str = ""
     task: str | None = None
     run: Run | None = None
+    notes: tuple[str, ...] = ()
+    against: "LoadReport | None" = None
 
     def __str__(self) -> str:
         return render_text(load_wording.heading(self), load_wording.summary(self))
@@ -108,7 +122,8 @@ class LoadReport:
             {k: v for k, v in asdict(level).items() if v is not None or k in _ALWAYS_WRITTEN}
             for level in self.levels
         ]
-        return storage.to_document({**asdict(self), "levels": levels})
+        against = self.against and self.against.to_dict()
+        return storage.to_document({**asdict(self), "levels": levels, "against": against})
 
     def to_html(self) -> str:
         """The report as one page, which plots latency against throughput and runs no script."""

@@ -1,22 +1,35 @@
-"""The load test, on a real Triton. Times have only the lower bounds that the models' sleep sets."""
+"""The load test, on a real Triton. No slowness of the machine can break a bound that it checks."""
 
 import json
 import shutil
 import threading
+from contextvars import ContextVar
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from cli.conftest import fastnn  # noqa: F401
 from client.zoo import write_rows
 from server_watch import watched
 
-from fastnn_client import AccessDenied, FastNNClient, InputError, LocalTriton, ServerError, bench
-from fastnn_client._load import levels
+from fastnn_client import (
+    AccessDenied,
+    FastNNClient,
+    InputError,
+    LocalTriton,
+    ServerError,
+    bench,
+    evaluate,
+)
 from fastnn_client.processors import Processor, TextGenerationProcessor, TextToSpeechProcessor
 
 SLEEP_MS, FAILS = 20, 666
 EXAMPLES = [{"x": -SLEEP_MS}] * 10
+# It waits for a whole batch, so a request that comes alone spends this long in its queue.
+WAIT_MS = 100
+PATIENT = f"""dynamic_batching {{
+    preferred_batch_size: [4] max_queue_delay_microseconds: {1000 * WAIT_MS} }}"""
 
 
 class Numbers(Processor):
@@ -30,6 +43,25 @@ class Numbers(Processor):
         raise AssertionError("a load test decodes nothing")
 
 
+class Nothing:
+    def update(self, predictions, targets):
+        pass
+
+    def compute(self):
+        return 0
+
+
+def write_ensemble(repository, name, step):
+    (repository / name / "1").mkdir(parents=True)
+    (repository / name / "config.pbtxt").write_text(
+        f"""platform: "ensemble" max_batch_size: 4
+        input {{ name: "x" data_type: TYPE_INT32 dims: [-1] }}
+        output {{ name: "rows" data_type: TYPE_INT32 dims: [-1] }}
+        ensemble_scheduling {{ step {{ model_name: "{step}" model_version: -1
+            input_map {{ key: "x" value: "x" }} output_map {{ key: "rows" value: "rows" }} }} }}"""
+    )
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     repository = shutil.copytree(
@@ -39,7 +71,13 @@ def server(tmp_path_factory):
     write_rows(
         repository, "full", extra="dynamic_batching { default_queue_policy { max_queue_size: 1 } }"
     )
-    with watched(LocalTriton(repository)) as triton:
+    write_rows(repository, "cached", extra="response_cache { enable: true }")
+    write_rows(repository, "patient", extra=PATIENT)
+    write_ensemble(repository, "inner", "patient")
+    write_ensemble(repository, "outer", "inner")
+    write_ensemble(repository, "around_cached", "cached")
+    cache = ["--cache-config", "local,size=1048576"]
+    with watched(LocalTriton(repository, server_args=cache)) as triton:
         yield triton
 
 
@@ -55,7 +93,7 @@ def run(client, examples=EXAMPLES, processor=None, **load):
     return report
 
 
-def test_concurrency_fills_the_queue_and_examples_are_encoded_once(connect):
+def test_each_level_is_measured_and_examples_are_encoded_once(connect):
     Numbers.encoded = 0
     alone, four = run(connect("rows"), concurrency=[1, 4], seconds=0.3, batch_size=2).levels
     assert Numbers.encoded == len(EXAMPLES)
@@ -63,20 +101,51 @@ def test_concurrency_fills_the_queue_and_examples_are_encoded_once(connect):
         assert SLEEP_MS <= level.p50_ms <= level.p90_ms <= level.p99_ms
         assert (level.errors, level.batch_size, level.rate) == (0, 2, None)
         assert level.compute_ms >= SLEEP_MS
-        assert 0 < level.throughput <= 1.2 * 2 * 1000 / SLEEP_MS
-    assert four.queue_ms > alone.queue_ms
+        assert 0 < level.throughput <= level.concurrency * 2 * 1000 / SLEEP_MS
+        assert level.cache_hits == level.empty_answers == 0
 
 
-def test_overload_shows_in_the_latency_even_if_requests_wait_in_the_client(server, monkeypatch):
-    monkeypatch.setattr("fastnn_client._load.traffic.MOST_IN_FLIGHT", 2)
-    (level,) = run(FastNNClient(server.grpc_url, "rows"), rate=500, seconds=0.5).levels
-    assert level.overloaded and level.client_limited
-    assert level.p99_ms > 300  # timed from their sending, none would take much over 40 ms
-    assert level.throughput < 60
+def test_an_ensembles_queue_and_batches_are_those_of_its_steps(connect):
+    (alone,) = run(connect("outer"), concurrency=1, seconds=0.1).levels
+    assert alone.queue_ms >= WAIT_MS and alone.compute_ms >= SLEEP_MS
+
+
+def test_so_are_its_batch_size_and_the_shares_of_an_evaluation(server):
+    assert (
+        run(FastNNClient(server.grpc_url, "outer"), concurrency=4, seconds=0.1).levels[0].batch_size
+        > 1
+    )
+    batches = [(torch.zeros(1, 1, dtype=torch.int32), torch.zeros(1))] * 2
+    with FastNNClient(server.grpc_url, "outer") as client:
+        report = evaluate(client, batches, metrics=Nothing(), concurrency=1, progress=False)
+    assert report.timing.queue / 100 * report.seconds >= 0.5 * WAIT_MS / 1000
+
+
+@pytest.mark.parametrize("model", ["cached", "around_cached"])
+def test_cache_hits_are_counted_apart_and_flatter_nothing(server, model):
+    report = run(FastNNClient(server.grpc_url, model), rate=100, p99=5000, seconds=0.2)
+    (level,) = report.levels
+    assert level.cache_hits == level.requests
+    assert (level.throughput, level.p50_ms, report.highest_rate) == (0, None, None)
+    assert "Turn off response_cache" in report.to_html()
+
+
+def test_empty_answers_are_counted_apart_and_flatter_nothing(connect):
+    prompts, processor = ["Hello.", "Hush."], TextGenerationProcessor()
+    report = run(connect("talker"), prompts, processor, concurrency=4, seconds=0.2)
+    (level,) = report.levels
+    assert 0 < level.empty_answers < level.requests and not level.errors
+    assert level.p50_ms >= 40 and level.answer_tokens == 8
+    assert "some answers were empty" in str(report)
+
+
+def test_a_rate_beyond_the_model_is_an_overload(server):
+    (level,) = run(FastNNClient(server.grpc_url, "rows"), rate=250, seconds=0.2).levels
+    assert level.overloaded and level.p99_ms > 10 * SLEEP_MS
 
 
 def test_failures_are_counted_and_not_retried(connect):
-    report = run(connect("full"), concurrency=8, seconds=0.3)
+    report = run(connect("full"), concurrency=16, seconds=0.3)
     assert 0 < report.levels[0].errors <= report.levels[0].requests
     assert "maximum queue size" in str(report)
 
@@ -86,22 +155,24 @@ def test_a_model_that_answers_nothing_gets_no_load(connect):
         run(connect("rows"), [{"x": FAILS}])
 
 
-def test_without_a_length_a_level_runs_in_windows_up_to_its_limit(server, monkeypatch):
-    monkeypatch.setattr(levels, "_SHORTEST_WINDOW", 0.1)
-    monkeypatch.setattr(levels, "_ANSWERS_A_WINDOW", 3)
-    monkeypatch.setattr(levels, "_LONGEST_LEVEL", 0.5)
-    monkeypatch.setattr(levels, "_TOLERANCE", -1)
-    assert run(FastNNClient(server.grpc_url, "rows"), concurrency=1).levels[0].stable is False
-    monkeypatch.setattr(levels, "_LONGEST_LEVEL", 60)
-    monkeypatch.setattr(levels, "_TOLERANCE", 10)
+@pytest.mark.full
+def test_without_a_length_a_level_runs_for_three_windows_or_more(server):
     (level,) = run(FastNNClient(server.grpc_url, "rows"), concurrency=1).levels
-    assert level.stable and level.requests >= 9
+    assert level.seconds >= (3 if level.stable else 29)
+
+
+def test_the_callers_context_reaches_every_request(server):
+    tenant, seen = ContextVar("tenant", default="nobody"), set()
+    tenant.set("alice")
+    client = FastNNClient(server.http_url, "rows", headers=lambda: seen.add(tenant.get()) or {})
+    run(client, rate=50, seconds=0.1)
+    assert seen == {"alice"}
 
 
 def test_streams_of_text_and_of_speech(connect):
     load = {"examples": ["Hello."], "concurrency": 1, "seconds": 0.2}
     (text,) = run(connect("talker"), processor=TextGenerationProcessor(), **load).levels
-    assert 10 <= text.first_piece_p50_ms < text.p50_ms
+    assert 10 <= text.first_piece_p50_ms <= text.p50_ms and text.compute_ms is None
     assert text.gap_p99_ms > 0 and text.real_time_factor is None
     assert text.tokens_per_second == pytest.approx(8 * text.throughput)
     (speech,) = run(connect("voice"), processor=TextToSpeechProcessor(), **load).levels

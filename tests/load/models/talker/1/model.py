@@ -1,4 +1,7 @@
-"""Answers with four pieces of two tokens, or of a quarter second of silence, 10 ms apart."""
+"""Answers with four pieces of two tokens, or of a quarter second of silence, 10 ms apart.
+
+The prompt `Hush.` gets no piece.
+"""
 
 import json
 import time
@@ -21,7 +24,8 @@ class TritonPythonModel:
     def execute(self, requests):
         for request in requests:
             sender = request.get_response_sender()
-            for _ in range(4):
+            given = {tensor.name(): tensor.as_numpy().item() for tensor in request.inputs()}
+            for _ in range(0 if given.get("text_input") == b"Hush." else 4):
                 time.sleep(0.01)
                 tensors = [pb_utils.Tensor(name, PIECES[name]) for name in self.outputs]
                 sender.send(pb_utils.InferenceResponse(tensors))
