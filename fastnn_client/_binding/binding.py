@@ -11,7 +11,8 @@ from fastnn_client._binding.containers import unpack
 from fastnn_client._binding.shape_fitting import Shape, fit_shapes, fits, reshape
 from fastnn_client._errors import InputError
 from fastnn_client._protocol.messages import Reply, Tensor
-from fastnn_client._protocol.spec import ModelSpec, TensorSpec
+from fastnn_client._protocol.served_model import ServedModel
+from fastnn_client._protocol.spec import TensorSpec
 
 _log = logging.getLogger("fastnn_client")
 
@@ -31,20 +32,16 @@ class Bound(NamedTuple):
 class Binder:
     """All that can be worked out once for a signature and the user's names for its tensors."""
 
-    def __init__(
-        self, spec: ModelSpec, input_names: Mapping[str, str], output_names: Mapping[str, str]
-    ) -> None:
-        self.spec = spec
+    def __init__(self, model: ServedModel) -> None:
+        self.spec = spec = model.spec
+        input_names, output_names = model.input_names, model.output_names
         self._by_key = {declared.name: declared for declared in spec.inputs}
         self._check_known(input_names.values(), spec.inputs, "input")
         self._by_key |= {mine: self._by_key[name] for mine, name in input_names.items()}
 
         self._check_known(output_names.values(), spec.outputs, "output")
-        renamed = {name: mine for mine, name in output_names.items()}
-        self.output_names = {o.name: renamed.get(o.name, o.name) for o in spec.outputs}
-        if len(renamed) < len(output_names) or len(set(self.output_names.values())) < len(
-            spec.outputs
-        ):
+        self.output_names = {output.name: ours for ours, output in model.outputs.items()}
+        if len(self.output_names) < len(spec.outputs) or output_names.keys() - model.outputs.keys():
             raise InputError("output_names must leave every output with one name of its own")
         self._model_output_names = output_names
         self._output_types = {output.name: output.datatype for output in spec.outputs}

@@ -23,8 +23,7 @@ def check_device(device: torch.device | str | int) -> torch.device:
 def move_to(outputs: Outputs, device: torch.device) -> None:
     for name, value in outputs.items():
         if isinstance(value, torch.Tensor):
-            staged = value.pin_memory() if device.type == "cuda" else value
-            outputs._tensors[name] = staged.to(device)
+            outputs._tensors[name] = value.to(device)
 
 
 def hand_over(outputs: Outputs) -> Outputs:

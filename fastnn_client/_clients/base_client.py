@@ -11,8 +11,7 @@ import torch
 from typing_extensions import Self
 
 from fastnn_client._binding.devices import check_device
-from fastnn_client._clients.session import Session
-from fastnn_client._clients.settings import Settings
+from fastnn_client._clients.session import Session, Settings
 from fastnn_client._clients.tritonclient import make_triton_client
 from fastnn_client._errors import InputError
 from fastnn_client._protocol import arguments

@@ -8,8 +8,8 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from fastnn_client._binding.binding import Binder
 from fastnn_client._clients.mapping import OrderedMap
+from fastnn_client._clients.recovery import restarting
 from fastnn_client._clients.responses import ResponseStream
-from fastnn_client._clients.restarts import restarting
 from fastnn_client._clients.session import Session
 from fastnn_client._clients.streams import AsyncStream, Stream
 from fastnn_client._errors import ConnectError, FastNNError, InputError, TransportError

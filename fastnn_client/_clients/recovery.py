@@ -1,9 +1,9 @@
 """What follows a failed attempt, for requests and streams alike: failover, retry or refresh."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from fastnn_client._binding.binding import Binder
 from fastnn_client._errors import (
@@ -34,6 +34,7 @@ _log = logging.getLogger("fastnn_client")
 
 _SECONDS_BETWEEN_WARNINGS = 10.0
 _SECONDS_TO_ASK = 2.0  # for a ping or a description that decides what follows
+_Result = TypeVar("_Result")
 
 
 class Recovery:
@@ -138,6 +139,27 @@ class Recovery:
         if monotonic() >= self._session.next_warning:
             self._session.next_warning = monotonic() + _SECONDS_BETWEEN_WARNINGS
             _log.warning("waiting for the server, retrying for up to %.0f s more: %s", left, error)
+
+
+async def restarting(
+    session: "Session",
+    attempt: Callable[[], Awaitable[_Result]],
+    deadline: Deadline,
+    may_restart: Callable[[FastNNError], bool],
+) -> _Result:
+    """Begin a stream or a sequence again, where its caller has seen nothing of it yet.
+
+    An attempt may outlast the timeout, so the time for retries runs from the first failure.
+    """
+    recovery, retry_window = Recovery(session), None
+    while True:
+        try:
+            return await attempt()
+        except FastNNError as error:
+            if not may_restart(error):
+                raise
+            retry_window = retry_window or Deadline(deadline.seconds, deadline.cancellation)
+            await recovery.retry_or_raise(error, retry_window)
 
 
 def _hold(replica: Replica, retry_after: float | None) -> None:

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 from fastnn_client._binding.binding import Binder
 from fastnn_client._binding.splitting import split
-from fastnn_client._clients.prepared import PreparedBatch
 from fastnn_client._clients.recovery import Recovery
-from fastnn_client._clients.send import request
+from fastnn_client._clients.send import PreparedBatch, request
 from fastnn_client._clients.session import Session
 from fastnn_client._errors import ConnectError, FastNNError
 from fastnn_client._protocol.call_options import Call
@@ -21,7 +20,7 @@ from fastnn_client._transports.replica import Replica
 from fastnn_client._transports.watchdog import Attempt
 
 
-class _Sent(NamedTuple):
+class Sent(NamedTuple):
     prepared: PreparedBatch
     request: Request
     replies: Replies
@@ -40,7 +39,7 @@ class ResponseStream:
         self._reading = threading.Lock()
         self._recovery: Recovery | None = Recovery(session, repeatable=False)  # until a response
         self._replica: Replica | None = None
-        self._sent: _Sent | None = None
+        self._sent: Sent | None = None
         self._answering: ModelSpec | None = None
         self._ended = False
 
@@ -93,7 +92,7 @@ class ResponseStream:
             binder = session.binder or await session.describe(deadline)
             if self._sent is not None:
                 binder = self._sent.prepared.binder
-            elif read and _answers_once(binder.spec):
+            elif read and answers_once(binder.spec):
                 outputs = await request(session, self._batch, self._call, deadline)
                 self._ended = True
                 return outputs
@@ -114,7 +113,7 @@ class ResponseStream:
     async def _send(self, binder: Binder, deadline: Deadline, recovery: Recovery) -> None:
         session, spec, version = self._session, binder.spec, self._call.version
         prepared = PreparedBatch(session, binder, self._batch, self._call)
-        if _answers_once(spec):
+        if answers_once(spec):
             return  # a bad batch has been refused, and the first read sends a good one
         pieces = split(prepared.bound, spec, allowed=False)
         if not pieces:
@@ -123,7 +122,7 @@ class ResponseStream:
         self._replica = await session.replicas.acquire(spec, deadline, version, recovery.avoid)
         message = prepared.request(pieces[0], version)
         replies = await self._replica.stream(message, deadline)
-        self._sent, self._answering = _Sent(prepared, message, replies, deadline), None
+        self._sent, self._answering = Sent(prepared, message, replies, deadline), None
 
     async def _read_first(self, deadline: Deadline) -> Outputs | None:
         """A replica that is frozen runs nothing, so the request may go to another."""
@@ -167,9 +166,12 @@ class ResponseStream:
         if sent is not None:
             sent.replies.close()
         if replica is not None:
-            self._session.replicas.release(replica, None if self._cancellation.cancelled else error)
+            self._leave(replica, error)
+
+    def _leave(self, replica: Replica, error: BaseException | None) -> None:
+        self._session.replicas.release(replica, None if self._cancellation.cancelled else error)
 
 
-def _answers_once(spec: ModelSpec) -> bool:
+def answers_once(spec: ModelSpec) -> bool:
     """Such a model gets a plain request, as over HTTP a stream cannot carry every tensor."""
     return spec.config_known and not spec.decoupled

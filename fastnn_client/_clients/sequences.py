@@ -1,7 +1,6 @@
 """Requests to a stateful model that belong together."""
 
 import contextlib
-import os
 import secrets
 import threading
 from collections.abc import Callable, Iterable
@@ -14,16 +13,16 @@ from typing_extensions import Self, Unpack
 
 from fastnn_client._binding.containers import snapshot
 from fastnn_client._binding.splitting import split
-from fastnn_client._clients.prepared import PreparedBatch
-from fastnn_client._clients.restarts import restarting
+from fastnn_client._clients.recovery import Recovery, restarting
+from fastnn_client._clients.responses import ResponseStream, Sent, answers_once
+from fastnn_client._clients.send import PreparedBatch
 from fastnn_client._clients.session import Session
 from fastnn_client._clients.streams import AsyncStream, Stream
 from fastnn_client._errors import ConnectError, FastNNError, InputError
 from fastnn_client._protocol.call_options import Call, CallOptions, Parameter
 from fastnn_client._protocol.messages import Request
 from fastnn_client._protocol.outputs import Outputs
-from fastnn_client._transports.deadline import Cancellation, Deadline
-from fastnn_client._transports.interface import Replies
+from fastnn_client._transports.deadline import Deadline
 from fastnn_client._transports.replica import Replica
 from fastnn_client._transports.retrying import is_transient, outcome_unknown
 from fastnn_client._transports.waiting import run_blocking
@@ -155,74 +154,44 @@ class _Steps:
             self.session.replicas.release(replica, self._failure)
 
 
-class _StepResponses:
-    """The responses to one step. `call.timeout` is the longest silence."""
+class _StepResponses(ResponseStream):
+    """The responses to one step, which is sent once, to the sequence's own replica."""
 
     def __init__(self, steps: _Steps, batch: Any, end: bool, call: Call) -> None:
-        self._steps, self._call = steps, call
-        self._unsent: tuple[Any, bool] | None = snapshot(batch), end
-        self._open: tuple[_Step, Replies] | None = None
+        super().__init__(steps.session, snapshot(batch), call)
+        self._steps, self._is_last = steps, end
+        self._open_step: _Step | None = None
         self._only: Outputs | None = None
         self._version = ""
-        self._cancellation, self._reading = Cancellation(steps.session.closing), threading.Lock()
 
-    async def start(self) -> None:
-        if self._unsent is None:
-            return
-        (batch, end), self._unsent = self._unsent, None
-        steps, deadline = self._steps, Deadline(self._call.timeout, self._cancellation)
-        spec = (steps.session.binder or await steps.session.describe(deadline)).spec
-        if spec.config_known and not spec.decoupled:
-            self._only = await steps.request(batch, end, self._call, deadline)
-            return
-        step = await steps.begin(batch, end, self._call, deadline)
-        try:
-            self._open = step, await step.replica.stream(step.message, deadline)
-        except BaseException as error:
-            steps.fail(step, error)
-            raise
-
-    async def next(self) -> Outputs | None:
-        await self.start()
-        if not self._reading.acquire(blocking=False):
-            raise FastNNError("a stream has one reader at a time")
-        try:
-            only, self._only = self._only, None
-            return only if self._open is None else await self._read(*self._open)
-        finally:
-            self._reading.release()
-
-    def close(self) -> None:
-        if self._steps.session.process != os.getpid():
-            return  # a forked child's copy: the request is the parent's
-        self._unsent = None
-        if self._reading.acquire(blocking=False):
-            self._give_up(None)
-            self._reading.release()
-        self._cancellation.cancel()  # wakes a reader in another thread, which then gives up
-        self._cancellation.detach()
-
-    async def _read(self, step: _Step, replies: Replies) -> Outputs | None:
+    async def _begin(self, recovery: Recovery, *, read: bool) -> Outputs | None:
+        session, steps, self._recovery = self._session, self._steps, None
+        if self._ended:
+            return None
         deadline = Deadline(self._call.timeout, self._cancellation)
-        try:
-            while (reply := await replies.read(deadline)) is not None:
-                if reply.outputs:
-                    self._version = reply.version
-                    spec = await step.replica.confirm(step.message, reply.version, deadline)
-                    return step.prepared.finish(reply._replace(spec=spec))
-        except BaseException as error:
-            self._give_up(error)
-            raise
-        self._open = None
-        replies.close()
-        self._steps.succeed(step, self._version)
-        return None
+        if answers_once((session.binder or await session.describe(deadline)).spec):
+            self._only = await steps.request(self._batch, self._is_last, self._call, deadline)
+        else:
+            step = await steps.begin(self._batch, self._is_last, self._call, deadline)
+            self._open_step, self._replica = step, step.replica
+            replies = await step.replica.stream(step.message, deadline)
+            self._sent = Sent(step.prepared, step.message, replies, deadline)
+        return await self._read(deadline) if read else None
 
-    def _give_up(self, error: BaseException | None) -> None:
-        if self._open is not None:
-            (step, replies), self._open = self._open, None
-            replies.close()
-            self._steps.fail(step, error)
+    async def _read(self, deadline: Deadline) -> Outputs | None:
+        if (step := self._open_step) is None:
+            self._ended = True
+            return self._only
+        if (outputs := await super()._read(deadline)) is not None:
+            self._version = outputs.model_version
+        else:
+            self._open_step = None
+            self._steps.succeed(step, self._version)
+        return outputs
+
+    def _leave(self, replica: Replica, error: BaseException | None) -> None:
+        if self._open_step is not None:
+            self._steps.fail(self._open_step, error)
 
 
 class _BaseSequence:

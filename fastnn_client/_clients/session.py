@@ -1,16 +1,21 @@
-"""A client's live state in one process: its connections, and what it knows of the model."""
+"""A client's settings, and its live state in one process: connections, and the known model."""
 
 import contextlib
+import logging
 import os
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from time import monotonic
 from typing import TypeVar
 
+import torch
+
 from fastnn_client._binding.binding import Binder
 from fastnn_client._clients.recovery import Recovery
-from fastnn_client._clients.settings import Settings
 from fastnn_client._errors import FastNNError
+from fastnn_client._protocol.arguments import Headers
+from fastnn_client._protocol.call_options import Call
 from fastnn_client._protocol.endpoint import Endpoint
 from fastnn_client._protocol.messages import Reply
 from fastnn_client._protocol.served_model import ServedModel
@@ -28,6 +33,38 @@ _Result = TypeVar("_Result")
 
 _SECONDS_TO_NOTICE_CLOSE = 0.5
 _REMEMBERED_MODELS = 32
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A client's arguments, checked. They are all that a pickled client holds."""
+
+    endpoints: tuple[Endpoint, ...]
+    model_name: str
+    model_version: str
+    verbose: bool
+    timeout: float
+    retries: int | None
+    headers: Headers = field(repr=False)
+    input_names: Mapping[str, str]
+    output_names: Mapping[str, str]
+    device: torch.device | None
+    shared_memory: bool
+
+    @cached_property
+    def call(self) -> Call:
+        """A call with no options of its own."""
+        return Call(self.timeout, version=self.model_version)
+
+    def request_log(self) -> logging.Logger:
+        """Where each request is logged. `verbose` has its own, so other clients stay quiet."""
+        if not self.verbose:
+            return logging.getLogger("fastnn_client")
+        log = logging.getLogger("fastnn_client.verbose")
+        log.setLevel(logging.DEBUG)
+        if not log.hasHandlers():
+            log.addHandler(logging.StreamHandler())
+        return log
 
 
 class Session:
@@ -71,8 +108,7 @@ class Session:
         if binder is None or (
             binder.spec is not description.spec and binder.spec != description.spec
         ):
-            names = self.settings.input_names, self.settings.output_names
-            binder = Binder(description.spec, *names)
+            binder = Binder(self._model(description.spec, self.settings.model_version))
         self.description, self.binder, self.was_reached = description, binder, True
         return binder
 

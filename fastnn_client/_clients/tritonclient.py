@@ -6,7 +6,7 @@ from typing import Any
 
 from fastnn_client._protocol.endpoint import Endpoint
 from fastnn_client._protocol.limits import MESSAGE_BYTES
-from fastnn_client._transports.tls import ssl_context
+from fastnn_client._transports.sockets import ssl_context
 
 
 def make_triton_client(package: ModuleType, endpoint: Endpoint) -> Any:

@@ -1,4 +1,4 @@
-"""Inference over gRPC.
+"""The messages of gRPC.
 
 protobuf reads and writes each message's small header. The tensors, which it would copy three
 times, are appended to that header and cut out of it as raw fields.
@@ -6,14 +6,14 @@ times, are appended to that header and cut out of it as raw fields.
 
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from fastnn_client._codecs.documents import tensor_from_values
-from fastnn_client._codecs.http import named_outputs, placement_parameters
+from fastnn_client._codecs.http import REMEMBERED_HEADER_BYTES, named_outputs, placement_parameters
 from fastnn_client._codecs.statuses import stream_error
 from fastnn_client._codecs.tensors import (
     Buffer,
@@ -25,37 +25,14 @@ from fastnn_client._codecs.tensors import (
 )
 from fastnn_client._errors import ProtocolError
 from fastnn_client._protocol.call_options import Parameters
-from fastnn_client._protocol.messages import Placement, Reply, Request, Tensor
+from fastnn_client._protocol.messages import Answer, Placement, Query, Reply, Request, Tensor
 
 _RAW_INPUT_TAG = 0x3A  # field 7, length-delimited
 _RAW_OUTPUT_TAG = 0x32  # field 6
 _STREAM_ERROR_TAG = 0x0A  # field 1
 _STREAM_RESPONSE_TAG = 0x12  # field 2
-_REMEMBERED_HEADER_BYTES = 4096
-_REMEMBERED_OUTLINES = 256
 _NO_SPAN = slice(0)
 _FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
-
-
-class _Outline(NamedTuple):
-    """A reply without its tensors' bytes, which lie at `spans`. `frames` is all the rest."""
-
-    frames: list[tuple[slice, bytes]]
-    model: str
-    version: str
-    layouts: tuple[Layout, ...]
-    parameters: Parameters
-    spans: list[slice]
-
-    def describes(self, view: memoryview) -> bool:
-        for span, frame in self.frames:  # noqa: SIM110 - a generator would double the cost
-            if view[span].tobytes() != frame:
-                return False
-        return True
-
-
-# By a message's length, as a model's replies mostly differ only in their tensors' bytes.
-_outlines: dict[int, _Outline] = {}
 
 
 def encode_request(request: Request) -> list[Buffer]:
@@ -77,10 +54,15 @@ def encode_request(request: Request) -> list[Buffer]:
 
 def decode_reply(message: Buffer, placed: Mapping[str, Placement]) -> Reply:
     view = memoryview(message)
-    outline = _outlines.get(len(view))
-    if outline is None or not outline.describes(view):
-        outline = _read_outline(view)
-    _, model, version, layouts, parameters, spans = outline
+    described, spans = [], []
+    for tag, start, content, end in _fields(view):
+        if tag == _RAW_OUTPUT_TAG:
+            spans.append(slice(content, end))
+        else:
+            described.append(view[start:end])
+    header = b"".join(described)
+    decode = _remembered_header if len(header) <= REMEMBERED_HEADER_BYTES else _decode_header
+    model, version, layouts, parameters = decode(header)
 
     if layouts and not spans and not placed:
         return Reply(model, version, _typed_outputs(view, layouts), parameters)
@@ -165,23 +147,6 @@ def _typed_outputs(view: memoryview, layouts: tuple[Layout, ...]) -> tuple[Tenso
     )
 
 
-def _read_outline(view: memoryview) -> _Outline:
-    described, spans = [], []
-    for tag, start, content, end in _fields(view):
-        if tag == _RAW_OUTPUT_TAG:
-            spans.append(slice(content, end))
-        else:
-            described.append(view[start:end])
-    starts, ends = [0, *(s.stop for s in spans)], [*(s.start for s in spans), len(view)]
-    frames = [(slice(a, b), bytes(view[a:b])) for a, b in zip(starts, ends, strict=True) if a < b]
-    outline = _Outline(frames, *_decode_header(b"".join(described)), spans)
-    if sum(len(frame) for _, frame in frames) <= _REMEMBERED_HEADER_BYTES:
-        if len(_outlines) >= _REMEMBERED_OUTLINES:
-            _outlines.clear()
-        _outlines[len(view)] = outline
-    return outline
-
-
 def _decode_header(header: bytes) -> tuple[str, str, tuple[Layout, ...], Parameters]:
     try:
         response = service_pb2.ModelInferResponse.FromString(header)
@@ -194,6 +159,9 @@ def _decode_header(header: bytes) -> tuple[str, str, tuple[Layout, ...], Paramet
         if (field := value.WhichOneof("parameter_choice"))
     }
     return response.model_name, response.model_version, layouts, parameters
+
+
+_remembered_header = lru_cache(maxsize=256)(_decode_header)
 
 
 @lru_cache(maxsize=256)
@@ -237,3 +205,48 @@ def _fields(view: memoryview) -> list[tuple[int, int, int, int]]:
     if start != size:
         raise ProtocolError("the reply is not a whole protobuf message")
     return fields
+
+
+def encode_query(query: Query) -> bytes:
+    request = getattr(service_pb2, f"{query.method}Request")(**query.fields)
+    return bytes(request.SerializeToString())
+
+
+def decode_answer(query: Query, raw: bytes) -> Answer:
+    try:
+        response = getattr(service_pb2, f"{query.method}Response").FromString(raw)
+    except DecodeError as error:
+        raise ProtocolError(f"the answer to {query.method} is malformed: {error}") from None
+    if query.known is not None and response == query.known.native:  # maps come in any order
+        return query.known
+    plain = _plain(response)
+    if query.method == "ModelConfig":
+        plain = plain.get("config", {})
+    elif query.method == "RepositoryIndex":
+        for model in plain["models"]:
+            model["state"] = model["state"].removeprefix("State.")  # as MLServer writes it
+    elif query.method == "SystemSharedMemoryStatus":
+        plain = {"regions": list(plain["regions"].values())}
+    return Answer(plain, response)
+
+
+def _plain(message: Any) -> dict[str, Any]:
+    """A message as HTTP would give it. protobuf's own JSON quotes int64 and omits defaults."""
+    return {
+        field.name: _plain_value(field, getattr(message, field.name))
+        for field in message.DESCRIPTOR.fields
+        if not field.has_presence or message.HasField(field.name)
+    }
+
+
+def _plain_value(field: Any, value: Any) -> Any:
+    if hasattr(value, "DESCRIPTOR"):
+        return _plain(value)
+    if hasattr(value, "items"):
+        entry = field.message_type.fields_by_name["value"]
+        return {key: _plain_value(entry, item) for key, item in value.items()}
+    if hasattr(value, "append"):
+        return [_plain_value(field, item) for item in value]
+    if field.enum_type is not None and value in field.enum_type.values_by_number:
+        return field.enum_type.values_by_number[value].name
+    return value

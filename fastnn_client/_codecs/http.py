@@ -1,4 +1,4 @@
-"""Inference over HTTP: a JSON header, followed by the tensors that travel as binary."""
+"""The messages of HTTP. An inference is a JSON header, followed by the tensors as binary."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -7,15 +7,33 @@ from urllib.parse import quote
 import numpy as np
 
 from fastnn_client._binding.splitting import wire_size
-from fastnn_client._codecs.documents import json_values, read_object, write_json
+from fastnn_client._codecs.documents import json_values, read_json, read_object, write_json
 from fastnn_client._codecs.tensors import Buffer, Layout, encode_tensor, layout_of
 from fastnn_client._errors import InputError, ProtocolError
 from fastnn_client._protocol import limits
 from fastnn_client._protocol.call_options import Parameters
 from fastnn_client._protocol.datatypes import FLOATS, HALF_FLOATS
-from fastnn_client._protocol.messages import Placement, Reply, Request
+from fastnn_client._protocol.messages import Answer, Placement, Query, Reply, Request
 
-_REMEMBERED_HEADER_BYTES = 4096
+REMEMBERED_HEADER_BYTES = 4096  # a model's replies mostly repeat one header, to the byte
+_ROUTES = {
+    "ServerLive": ("GET", "/v2/health/live"),
+    "ServerReady": ("GET", "/v2/health/ready"),
+    "ServerMetadata": ("GET", "/v2"),
+    "ModelReady": ("GET", "{model}/ready"),
+    "ModelMetadata": ("GET", "{model}"),
+    "ModelConfig": ("GET", "{model}/config"),
+    "ModelStatistics": ("GET", "{model}/stats"),
+    "RepositoryIndex": ("POST", "/v2/repository/index"),
+    "RepositoryModelLoad": ("POST", "/v2/repository/models/{name}/load"),
+    "RepositoryModelUnload": ("POST", "/v2/repository/models/{name}/unload"),
+    "SystemSharedMemoryStatus": ("GET", "/v2/systemsharedmemory/status"),
+    "SystemSharedMemoryRegister": ("POST", "/v2/systemsharedmemory/region/{name}/register"),
+    "SystemSharedMemoryUnregister": ("POST", "/v2/systemsharedmemory/region/{name}/unregister"),
+}
+# These answer with a status alone, or with a bare list; the key is the one that gRPC uses.
+_FLAGS = {"ServerLive": "live", "ServerReady": "ready", "ModelReady": "ready"}
+_LISTS = {"RepositoryIndex": "models", "SystemSharedMemoryStatus": "regions"}
 
 
 class Entry(NamedTuple):
@@ -112,8 +130,7 @@ def placement_parameters(placement: Placement) -> Parameters:
 
 
 def decode_header(raw: bytes) -> Header:
-    # A model's replies mostly repeat one header, to the byte.
-    return (_remembered if len(raw) <= _REMEMBERED_HEADER_BYTES else _decode_header)(raw)
+    return (_remembered if len(raw) <= REMEMBERED_HEADER_BYTES else _decode_header)(raw)
 
 
 def _decode_header(raw: bytes) -> Header:
@@ -164,3 +181,38 @@ def render_response(reply: Reply, as_json: bool) -> dict[str, Any]:
         )
     response = {"model_name": reply.model, "model_version": reply.version, "outputs": outputs}
     return response | ({"parameters": dict(reply.parameters)} if reply.parameters else {})
+
+
+def encode_query(query: Query) -> tuple[str, str, bytes]:
+    """The method, the path and the body."""
+    fields = dict(query.fields)
+    name = fields.pop("name", "") or fields.pop("model_name", "")
+    model = model_path(name, fields.pop("version", "")).rstrip("/")
+    verb, route = _ROUTES[query.method]
+    path = route.format(model=model, name=quote(name, safe=""))
+    return verb, path, write_json(fields) if verb == "POST" else b""
+
+
+def takes_binary(server: dict[str, Any]) -> bool:
+    """Whether a server with this metadata has the extension for binary tensors."""
+    # KServe has it, and does not list it.
+    return "binary_tensor_data" in str(server.get("extensions")) or server.get("name") == "kserve"
+
+
+def is_answer(query: Query, status: int) -> bool:
+    """Whether the status is an answer, and not an error."""
+    return status == 200 or (status == 400 and query.method in _FLAGS)
+
+
+def decode_answer(query: Query, status: int, body: bytes) -> Answer:
+    if query.method in _FLAGS:
+        return Answer({_FLAGS[query.method]: status == 200}, status == 200)
+    if query.known is not None and body == query.known.raw:
+        return query.known
+    native = read_json(body or b"{}")
+    key = _LISTS.get(query.method)
+    if key and isinstance(native, list) and all(isinstance(entry, dict) for entry in native):
+        return Answer({key: native}, native)
+    if key or not isinstance(native, dict):
+        raise ProtocolError(f"the answer to {query.method} is malformed: {str(native)[:300]!r}")
+    return Answer(native, native, body)

@@ -92,7 +92,6 @@ class Outputs(Mapping[str, Any]):
         return state | {"_reply": reply, "_model": self._model and _with_weights_alone(self._model)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._model = None
         for name, value in state.items():
             setattr(self, name, value)
 

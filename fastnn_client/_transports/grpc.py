@@ -1,7 +1,6 @@
 """The gRPC transport."""
 
 from fastnn_client._codecs import grpc as codec
-from fastnn_client._codecs import grpc_queries
 from fastnn_client._codecs.statuses import grpc_error
 from fastnn_client._errors import FastNNError, RequestTimeout, ServerError, TransportError
 from fastnn_client._protocol.arguments import HeaderList, Headers, current_headers, without_secrets
@@ -18,15 +17,15 @@ _GRACE_AFTER_FINAL = 2.0
 
 
 class GrpcTransport:
-    def __init__(self, endpoint: Endpoint, headers: Headers, channel: Channel) -> None:
+    def __init__(self, endpoint: Endpoint, headers: Headers, blocks: bool) -> None:
         self._server = str(endpoint)
-        self._service = channel.service
         self._headers = headers
-        self._channel = channel
+        self._channel = Channel(endpoint, blocks)
+        self._service = self._channel.service
 
     @property
     def connections_made(self) -> int:
-        return self._channel.connections_made
+        return self._channel.connects.value
 
     async def infer(self, request: Request, deadline: Deadline) -> Reply:
         message = await self._call("ModelInfer", self._encode(request), deadline)
@@ -39,11 +38,11 @@ class GrpcTransport:
         return _Responses(messages, self._server, headers)
 
     async def ask(self, query: Query, deadline: Deadline) -> Answer:
-        message = await self._call(query.method, [grpc_queries.encode_query(query)], deadline)
-        return grpc_queries.decode_answer(query, message)
+        message = await self._call(query.method, [codec.encode_query(query)], deadline)
+        return codec.decode_answer(query, message)
 
     async def close(self) -> None:
-        await self._channel.close()
+        self._channel.close()
 
     def _encode(self, request: Request) -> Body:
         if "sequence_id" in request.call.parameters:  # a new connection may lead to another server

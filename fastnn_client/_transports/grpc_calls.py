@@ -10,7 +10,7 @@ from typing import Any
 
 from fastnn_client._errors import TransportError
 from fastnn_client._transports.deadline import Deadline
-from fastnn_client._transports.mailbox import Mailbox
+from fastnn_client._transports.waiting import Mailbox
 
 GRACE_SECONDS = 0.1  # for an abandoned call to end by itself
 

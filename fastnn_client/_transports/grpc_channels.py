@@ -1,13 +1,13 @@
-"""A gRPC channel that blocks, and one that suspends. Both move bytes and raise `CallFailed`.
+"""A gRPC channel for either client. It moves bytes, and raises `CallFailed`.
 
-Both stand on grpcio's threaded API. `grpc.aio` cancels a call the moment that its task is
+It stands on grpcio's threaded API. `grpc.aio` cancels a call the moment that its task is
 cancelled or its loop ends, which Triton may not survive: see `grpc_calls`.
 """
 
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from time import monotonic
 from typing import Any
 
@@ -17,11 +17,11 @@ from fastnn_client._errors import TransportError
 from fastnn_client._protocol import limits
 from fastnn_client._protocol.arguments import HeaderList
 from fastnn_client._protocol.endpoint import Endpoint
-from fastnn_client._transports.deadline import CONNECT_SECONDS, Cancellation, Deadline
+from fastnn_client._transports.deadline import CONNECT_SECONDS, Deadline
 from fastnn_client._transports.grpc_calls import GRACE_SECONDS, Call, CallFailed
 from fastnn_client._transports.grpc_connections import Body, Connection, Count
 from fastnn_client._transports.grpc_monitor import monitor
-from fastnn_client._transports.tls import pem_files
+from fastnn_client._transports.sockets import ssl_context
 
 _LARGE_BYTES = 2**20
 _SHORT_TIMEOUT_SECONDS = 10 * GRACE_SECONDS
@@ -78,36 +78,57 @@ class Messages:
         self._abandon()
 
 
-class Channel(ABC):
-    """Connects when it is needed, and again after a connection was given up."""
+class Channel:
+    """Connects when it is needed, and again after a connection was given up.
 
-    _blocks: bool
+    Ctrl-C inside grpcio can leave a connection's lock held for good. So where calls block, the
+    main thread, which alone gets signals, enters grpcio only on a connection of its own.
+    """
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._connections: dict[str, Connection] = {}
+    def __init__(self, endpoint: Endpoint, blocks: bool) -> None:
+        self._connections: dict[bool, Connection] = {}
         self.keeps_idle_connection = False
-        self._connects = Count()
+        self.connects = Count()
         self.service = f"{endpoint.base_path}/inference.GRPCInferenceService/"
-        self._connect = _connector(endpoint)
+        self._connect, self._blocks = _connector(endpoint), blocks
         self._replacing = threading.Lock()
         self._closed = False
 
-    @property
-    def connections_made(self) -> int:
-        return self._connects.value
-
-    @abstractmethod
     async def call(self, path: str, body: Body, headers: HeaderList, deadline: Deadline) -> bytes:
         """Send one message, and return the one that answers it."""
+        seconds, blocks = deadline.remaining(), self._blocks
+        if blocks and sum(map(len, body)) >= _LARGE_BYTES:
+            # On the wire a stream of one message is the same call. It frees the request's memory
+            # in time for the reply to reuse it, which saves a third of the client's work.
+            return await self.open(path, body, headers, deadline, unary=True).only(deadline)
+        is_plain = deadline.cancellation is None and not deadline.movable
+        connection = self._connection(
+            blocks and threading.current_thread() is threading.main_thread()
+        )
+        try:
+            # Waiting inside grpcio saves a quarter, but cannot be interrupted or extended.
+            if blocks and is_plain and seconds > _SHORT_TIMEOUT_SECONDS:
+                return connection.call_here(path, body, headers, seconds)
+            call = connection.start_unary(path, body, headers)
+        except (CallFailed, TransportError):
+            raise
+        except BaseException:
+            connection.close("an interrupt left it unusable", may_be_locked=True)
+            raise
+        return await Messages(connection, call, blocks, deadline).only(deadline)
 
-    def open(self, path: str, body: Body, headers: HeaderList, deadline: Deadline) -> Messages:
+    def open(
+        self, path: str, body: Body, headers: HeaderList, deadline: Deadline, *, unary: bool = False
+    ) -> Messages:
         """Send one message and half-close, so that the call ends when the answers do."""
-        connection = self._connection()
-        call = connection.start_reading(path, body, headers)
+        connection = self._connection(False)
+        call = connection.start_reading(path, body, headers, unary)
         return Messages(connection, call, self._blocks, deadline)
 
-    async def close(self) -> None:
+    def close(self) -> None:
         self._close_connections()
+        if self._blocks:  # a worker process may end next, and runs no exit handlers
+            monitor.wait_for_calls(list(self._connections.values()))
 
     def _close_connections(self) -> None:
         self._closed = True
@@ -116,29 +137,16 @@ class Channel(ABC):
 
     __del__ = _close_connections
 
-    def _start_unary(
-        self, path: str, body: Body, headers: HeaderList, deadline: Deadline
-    ) -> Messages:
-        connection = self._connection()
-        try:
-            call = connection.start_unary(path, body, headers)
-        except TransportError:
-            raise
-        except BaseException:
-            _drop_interrupted(connection)
-            raise
-        return Messages(connection, call, self._blocks, deadline)
-
-    def _connection(self, user: str = "any thread") -> Connection:
-        connection = self._connections.get(user)
+    def _connection(self, on_main: bool) -> Connection:
+        connection = self._connections.get(on_main)
         if connection is None or connection.ending or self._is_stale(connection):
             with self._replacing:
-                if self._connections.get(user) is connection and not self._closed:
-                    self._connections[user] = self._replace(connection)
+                if self._connections.get(on_main) is connection and not self._closed:
+                    self._connections[on_main] = self._replace(connection)
             if self._closed:
                 self._close_connections()
                 raise TransportError(_CLOSED)
-            connection = self._connections[user]
+            connection = self._connections[on_main]
         return connection
 
     def _is_stale(self, connection: Connection) -> bool:
@@ -148,86 +156,16 @@ class Channel(ABC):
     def _replace(self, old: Connection | None) -> Connection:
         if old:
             old.close("it was idle for too long")
-        return Connection(self._connect, self.service + "ServerLive", self._connects, old)
-
-
-class BlockingChannel(Channel):
-    """Ctrl-C inside grpcio can leave a channel's lock held for good.
-
-    So the main thread, which alone gets signals, enters grpcio only on a connection of its own.
-    """
-
-    _blocks = True
-
-    async def call(self, path: str, body: Body, headers: HeaderList, deadline: Deadline) -> bytes:
-        seconds = deadline.remaining()
-        on_main = threading.current_thread() is threading.main_thread()
-        is_small = sum(map(len, body)) < _LARGE_BYTES
-        # Waiting inside grpcio is cheapest, but times out one grace late, and only closing the
-        # connection interrupts it.
-        if is_small and not deadline.movable and seconds > _SHORT_TIMEOUT_SECONDS:
-            if on_main:
-                return self._call_on_main(path, body, headers, seconds, deadline.cancellation)
-            if deadline.cancellation is None:
-                return self._connection().call_here(path, body, headers, seconds)
-        # On the wire a stream of one message is the same call. It frees a large request's memory
-        # in time for the reply to reuse it.
-        start = self._start_unary if is_small and not on_main else self._open_unary
-        return await start(path, body, headers, deadline).only(deadline)
-
-    async def close(self) -> None:
-        await super().close()
-        # A worker process may end next, and runs no exit handlers.
-        monitor.wait_for_calls(list(self._connections.values()))
-
-    def _call_on_main(
-        self,
-        path: str,
-        body: Body,
-        headers: HeaderList,
-        seconds: float,
-        cancellation: Cancellation | None,
-    ) -> bytes:
-        connection = self._connection("main thread")
-        abort = partial(connection.close, "the request was cancelled")
-        try:
-            if cancellation:
-                cancellation.watch(abort)
-            return connection.call_here(path, body, headers, seconds)
-        except (CallFailed, TransportError):
-            raise
-        except BaseException:
-            _drop_interrupted(connection)
-            raise
-        finally:
-            if cancellation:
-                cancellation.unwatch(abort)
-
-    def _open_unary(
-        self, path: str, body: Body, headers: HeaderList, deadline: Deadline
-    ) -> Messages:
-        connection = self._connection()
-        call = connection.start_reading(path, body, headers, unary=True)
-        return Messages(connection, call, self._blocks, deadline)
-
-
-class AsyncChannel(Channel):
-    _blocks = False
-
-    async def call(self, path: str, body: Body, headers: HeaderList, deadline: Deadline) -> bytes:
-        deadline.remaining()  # raises, so that nothing is sent too late
-        return await self._start_unary(path, body, headers, deadline).only(deadline)
-
-
-def _drop_interrupted(connection: Connection) -> None:
-    connection.close("an interrupt left it unusable", may_be_locked=True)
+        return Connection(self._connect, self.service + "ServerLive", self.connects, old)
 
 
 def _connector(endpoint: Endpoint) -> Callable[[], Any]:
-    target, options = f"dns:///{endpoint.address}", _OPTIONS
-    if endpoint.tls is None:
+    target, options, tls = f"dns:///{endpoint.address}", _OPTIONS, endpoint.tls
+    if tls is None:
         return partial(grpc.insecure_channel, target, options)
-    if endpoint.tls.server_name:
-        options = [*options, ("grpc.ssl_target_name_override", endpoint.tls.server_name)]
-    credentials = grpc.ssl_channel_credentials(*pem_files(endpoint.tls))
-    return partial(grpc.secure_channel, target, credentials, options)
+    if tls.server_name:
+        options = [*options, ("grpc.ssl_target_name_override", tls.server_name)]
+    ssl_context(tls)  # gRPC would only log a bad file
+    paths = (tls.ca, tls.key or tls.cert, tls.cert)
+    files = [None if path is None else Path(path).read_bytes() for path in paths]
+    return partial(grpc.secure_channel, target, grpc.ssl_channel_credentials(*files), options)

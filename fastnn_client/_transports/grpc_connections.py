@@ -87,9 +87,7 @@ class Connection:
                 next_call.put(None)
         return call
 
-    def start_reading(
-        self, path: str, body: Body, headers: HeaderList, unary: bool = False
-    ) -> Call:
+    def start_reading(self, path: str, body: Body, headers: HeaderList, unary: bool) -> Call:
         """A call that a thread of its own sends and reads."""
         call = self._begin(sum(map(len, body)), headers)
         try:

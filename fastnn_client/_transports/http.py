@@ -4,7 +4,7 @@ import ssl
 from collections import deque
 from types import TracebackType
 
-from fastnn_client._codecs import events, http, http_queries
+from fastnn_client._codecs import events, http
 from fastnn_client._codecs.documents import tensor_from_json
 from fastnn_client._codecs.statuses import http_error
 from fastnn_client._codecs.tensors import Buffer, decode_placed, decode_tensor
@@ -71,19 +71,19 @@ class HttpTransport:
         self.pool.close()
 
     async def _ask(self, query: Query, deadline: Deadline, *, is_urgent: bool) -> Answer:
-        verb, path, body = http_queries.encode_query(query)
+        verb, path, body = http.encode_query(query)
         with await self._send(verb, path, "", [body], deadline, is_urgent=is_urgent) as response:
             await response.read_head(deadline)
             answer = await response.read_rest(limits.DOCUMENT_BYTES, deadline)
-            if not http_queries.is_answer(query, response.status):
+            if not http.is_answer(query, response.status):
                 raise _error_of(response, answer)
-            return http_queries.decode_answer(query, response.status, answer)
+            return http.decode_answer(query, response.status, answer)
 
     async def _has_binary_extension(self, deadline: Deadline) -> bool:
         if self._takes_binary is None:
             try:
                 server = await self._ask(Query("ServerMetadata"), deadline, is_urgent=False)
-                self._takes_binary = http_queries.takes_binary(server.plain)
+                self._takes_binary = http.takes_binary(server.plain)
             except Unavailable:
                 raise
             except (ServerError, ProtocolError):  # a Triton that restricts this too

@@ -10,9 +10,8 @@ from time import monotonic
 from fastnn_client._errors import ConnectError, RequestTimeout, TransportError
 from fastnn_client._protocol.endpoint import Endpoint
 from fastnn_client._transports.deadline import CONNECT_SECONDS, Deadline
-from fastnn_client._transports.mailbox import Mailbox
-from fastnn_client._transports.sockets import AsyncSocket, BlockingSocket, Socket
-from fastnn_client._transports.tls import ssl_context
+from fastnn_client._transports.sockets import AsyncSocket, BlockingSocket, Socket, ssl_context
+from fastnn_client._transports.waiting import Mailbox
 
 _IDLE_CONNECTIONS = 64
 _IDLE_SECONDS = 5.0  # a proxy may forget an idle connection, and tell nobody

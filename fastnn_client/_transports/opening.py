@@ -11,8 +11,7 @@ from fastnn_client._protocol.endpoint import Endpoint
 from fastnn_client._protocol.outputs import Renderer
 from fastnn_client._transports.deadline import CONNECT_SECONDS, Deadline
 from fastnn_client._transports.interface import Transport
-from fastnn_client._transports.sockets import AsyncSocket, BlockingSocket
-from fastnn_client._transports.tls import ssl_context
+from fastnn_client._transports.sockets import AsyncSocket, BlockingSocket, ssl_context
 from fastnn_client._transports.waiting import IOMode
 
 _HTTP2_SETTINGS = b"\x04"  # the frame type, at offset 3, with which a gRPC port greets
@@ -30,10 +29,8 @@ def open_transport(endpoint: Endpoint, headers: Headers, io: IOMode) -> Transpor
     """Each protocol's libraries load only when it is first used."""
     if endpoint.protocol == "grpc":
         from fastnn_client._transports.grpc import GrpcTransport
-        from fastnn_client._transports.grpc_channels import AsyncChannel, BlockingChannel
 
-        channel = BlockingChannel if io.blocks else AsyncChannel
-        return GrpcTransport(endpoint, headers, channel(endpoint))
+        return GrpcTransport(endpoint, headers, io.blocks)
     from fastnn_client._transports.http import HttpTransport
 
     return HttpTransport(endpoint, headers, io.blocks)

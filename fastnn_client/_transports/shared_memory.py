@@ -209,9 +209,9 @@ class SharedMemoryTransport:
         return region
 
     async def _remove_orphans(self, deadline: Deadline) -> None:
+        self._orphans_removed = True
         remove_orphan_files()
         status = await self._inner.ask(Query("SystemSharedMemoryStatus"), deadline)
-        self._orphans_removed = True
         names = [str(region.get("name")) for region in status.plain["regions"]]
         self._retire(*filter(is_orphan, names))
 

@@ -12,7 +12,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeVar
 
 from fastnn_client._codecs.tensors import Buffer
-from fastnn_client._protocol.endpoint import Endpoint
+from fastnn_client._errors import InputError
+from fastnn_client._protocol.endpoint import TLS, Endpoint
 from fastnn_client._transports.deadline import Deadline
 
 _Result = TypeVar("_Result")
@@ -48,6 +49,17 @@ class Socket(Protocol):
         """End it, waking whoever waits on it."""
 
     def close(self) -> None: ...
+
+
+def ssl_context(tls: TLS) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=tls.ca)
+        if tls.cert is not None:
+            # An empty password turns OpenSSL's prompt for an encrypted key into an error.
+            context.load_cert_chain(tls.cert, tls.key, password="")
+    except OSError as error:
+        raise InputError(f"cannot load the PEM files of {tls}: {error}") from None
+    return context
 
 
 def _server_name(endpoint: Endpoint) -> str:

@@ -1,4 +1,4 @@
-"""Sleeping and background work, with threads for the blocking client and tasks for asyncio."""
+"""Waiting and background work, with threads for the blocking client and tasks for asyncio."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,8 @@ import threading
 import time
 from collections.abc import Callable, Coroutine, Hashable
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from queue import Empty, SimpleQueue
+from typing import Any, Generic, Protocol, TypeVar
 
 from fastnn_client._errors import FastNNError, RequestTimeout
 from fastnn_client._transports.deadline import Cancellation, Deadline
@@ -20,7 +21,7 @@ from fastnn_client._transports.worker_pools import (
     start_thread,
 )
 
-__all__ = ["AsyncIO", "BlockingIO", "IOMode", "WorkerPool", "run_blocking"]
+__all__ = ["AsyncIO", "BlockingIO", "IOMode", "Mailbox", "WorkerPool", "run_blocking"]
 
 _Result = TypeVar("_Result")
 _Work = Callable[[], Coroutine[Any, Any, _Result]]
@@ -136,3 +137,49 @@ class AsyncIO:
     def _cancel(self, task: asyncio.Task[None]) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(task.cancel)
+
+
+class Mailbox(Generic[_Result]):
+    """Hands values from any thread to one waiting thread or task.
+
+    It takes no lock, so that Ctrl-C or a finalizer can cut in anywhere.
+    """
+
+    def __init__(self) -> None:
+        self._items: SimpleQueue[_Result] = SimpleQueue()
+        self._wake_task: Callable[[], object] | None = None
+
+    def put(self, item: _Result) -> None:
+        self._items.put(item)
+        if wake := self._wake_task:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                wake()
+
+    async def get(self, deadline: Deadline, blocks: bool) -> _Result:
+        while self._items.empty():
+            seconds = deadline.remaining()
+            if not blocks:
+                await self._arrival(seconds)
+                continue
+            try:
+                return self._items.get(timeout=seconds)
+            except Empty:
+                continue
+        return self._items.get()
+
+    async def _arrival(self, seconds: float) -> None:
+        loop = asyncio.get_running_loop()
+        arrival = loop.create_future()
+        timer = loop.call_later(seconds, _resolve, arrival)
+        self._wake_task = lambda: loop.call_soon_threadsafe(_resolve, arrival)
+        try:
+            if self._items.empty():
+                await arrival
+        finally:
+            self._wake_task = None
+            timer.cancel()
+
+
+def _resolve(future: "asyncio.Future[None]") -> None:
+    if not future.done():
+        future.set_result(None)
