@@ -29,10 +29,12 @@ _HOMES = {
     "ModelSpec": "_protocol.spec",
     "Outputs": "_protocol.outputs",
     "Report": "_reports.report",
+    "ServedModel": "_protocol.served_model",
     "TLS": "_protocol.endpoint",
     "TensorSpec": "_protocol.spec",
+    "apredict": "_runs.prediction",
     "bench": "_load.load_test",
-    "evaluate": "_runs.scoring",
+    "evaluate": "_runs.evaluation",
     "export_model": "_export.exporter",
     "iter_predictions": "_runs.prediction",
     "predict": "_runs.prediction",
@@ -50,10 +52,11 @@ if TYPE_CHECKING:
     from fastnn_client._load.load_test import bench
     from fastnn_client._protocol.endpoint import TLS
     from fastnn_client._protocol.outputs import Outputs
+    from fastnn_client._protocol.served_model import ServedModel
     from fastnn_client._protocol.spec import ModelSpec, TensorSpec
     from fastnn_client._reports.report import Report
-    from fastnn_client._runs.prediction import iter_predictions, predict
-    from fastnn_client._runs.scoring import evaluate
+    from fastnn_client._runs.evaluation import evaluate
+    from fastnn_client._runs.prediction import apredict, iter_predictions, predict
     from fastnn_client._serving.local import LocalTriton
 else:
 
@@ -84,10 +87,12 @@ __all__ = [
     "ProtocolError",
     "Report",
     "RequestTimeout",
+    "ServedModel",
     "ServerError",
     "TensorSpec",
     "TransportError",
     "Unavailable",
+    "apredict",
     "bench",
     "evaluate",
     "export_model",

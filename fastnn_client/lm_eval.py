@@ -9,10 +9,11 @@ from typing import Any
 
 from fastnn_client._clients.blocking import FastNNClient
 from fastnn_client._errors import InputError, require_extra
-from fastnn_client._protocol.served_model import served_record
+from fastnn_client._protocol.served_model import ServedModel
 from fastnn_client._runs.prediction import iter_predictions
 from fastnn_client._runs.progress import progress_bar
-from fastnn_client.processors.served_checkpoint import load_for_client
+from fastnn_client.processors.building import knows_checkpoint
+from fastnn_client.processors.served_checkpoint import load_for_model
 from fastnn_client.processors.text.language_modeling import (
     LanguageModelingProcessor,
     Likelihood,
@@ -98,22 +99,24 @@ class TritonLM(TemplateLM):  # type: ignore[misc]
         return cls.create_from_arg_obj(simple_parse_args_string(arg_string))
 
     @cached_property
-    def _processor(self) -> LanguageModelingProcessor:
-        record = served_record(self.client)
-        if not (checkpoint := self._checkpoint or record.checkpoint) and not record.settings:
-            raise InputError(
-                f"the config of model {self.client.model_name!r} records no checkpoint: name the "
-                "Hub id or the folder that holds its tokenizer with checkpoint="
-            )
-        kind = LanguageModelingProcessor
-        if checkpoint and record.task != kind.task:  # a model that generates has a tokenizer too
-            return kind.from_pretrained(checkpoint, **self._options)
-        return load_for_client(kind, self.client, self._checkpoint, **self._options)
+    def _model(self) -> ServedModel:
+        return ServedModel.of(self.client)
 
     @cached_property
+    def _processor(self) -> LanguageModelingProcessor:
+        kind, model = LanguageModelingProcessor, self._model
+        if not self._knows_tokenizer:
+            raise InputError(
+                f"the config of model {model.name!r} records no checkpoint: name the "
+                "Hub id or the folder that holds its tokenizer with checkpoint="
+            )
+        if "input_ids" not in model.inputs:  # a model that only generates has a tokenizer too
+            return load_for_model(kind, model, self._checkpoint, self._options)
+        return kind.from_client(model, checkpoint=self._checkpoint, **self._options)
+
+    @property
     def _knows_tokenizer(self) -> bool:
-        record = served_record(self.client)
-        return bool(self._checkpoint or record.checkpoint or record.settings)
+        return bool(self._checkpoint) or knows_checkpoint(self._model)
 
     @property
     def tokenizer(self) -> Any:
@@ -165,7 +168,7 @@ class TritonLM(TemplateLM):  # type: ignore[misc]
         self, requests: Sequence[Any], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
         """Each continuation's log-probability, and whether greedy decoding would give it."""
-        require_scoring_model(self.client)
+        require_scoring_model(self._model)
         return list(super().loglikelihood(requests, disable_tqdm=True))
 
     def _loglikelihood_tokens(
@@ -182,7 +185,7 @@ class TritonLM(TemplateLM):  # type: ignore[misc]
         self, requests: Sequence[Any], disable_tqdm: bool = False
     ) -> list[float]:
         """The log-probability of each whole text."""
-        require_scoring_model(self.client)
+        require_scoring_model(self._model)
         start = [self.prefix_token_id]
         examples = [
             {"context_ids": start, "input_ids": self.tok_encode(request.args[0])}

@@ -8,9 +8,14 @@ from fastnn_client.processors._table import load_processor
 if TYPE_CHECKING:
     from fastnn_client.processors.audio.recognition import SpeechRecognitionProcessor, Transcript
     from fastnn_client.processors.audio.synthesis import TextToSpeechProcessor
-    from fastnn_client.processors.base import Processor, Verdict
+    from fastnn_client.processors.base import Processor
+    from fastnn_client.processors.batches import Batch
     from fastnn_client.processors.classification import Classification
-    from fastnn_client.processors.rows import Batch, Row
+    from fastnn_client.processors.file_columns import CellReader, FileColumns
+    from fastnn_client.processors.file_hooks import Attachment, FileHooks
+    from fastnn_client.processors.heads import Head
+    from fastnn_client.processors.rows import Columns, Row, Rows
+    from fastnn_client.processors.scoring import ScoringHooks, Verdict
     from fastnn_client.processors.text.classification import TextClassificationProcessor
     from fastnn_client.processors.text.embedding import Embedding, EmbeddingProcessor
     from fastnn_client.processors.text.generation import TextGenerationProcessor
@@ -23,28 +28,27 @@ if TYPE_CHECKING:
         QuestionAnsweringProcessor,
         Span,
     )
-    from fastnn_client.processors.text.tagging import (
-        Entity,
-        Tagging,
-        TokenClassificationProcessor,
-    )
+    from fastnn_client.processors.text.tagging import Entity, Tagging, TokenClassificationProcessor
     from fastnn_client.processors.text.tokenized import TokenizedProcessor
+    from fastnn_client.processors.vision.boxes import Detection, Detections
     from fastnn_client.processors.vision.classification import ImageClassificationProcessor
-    from fastnn_client.processors.vision.detection import (
-        Detection,
-        Detections,
-        ObjectDetectionProcessor,
-    )
+    from fastnn_client.processors.vision.detection import ObjectDetectionProcessor
 
 __all__ = [
     "Answer",
+    "Attachment",
     "Batch",
+    "CellReader",
     "Classification",
+    "Columns",
     "Detection",
     "Detections",
     "Embedding",
     "EmbeddingProcessor",
     "Entity",
+    "FileColumns",
+    "FileHooks",
+    "Head",
     "ImageClassificationProcessor",
     "LanguageModelingProcessor",
     "Likelihood",
@@ -52,6 +56,8 @@ __all__ = [
     "Processor",
     "QuestionAnsweringProcessor",
     "Row",
+    "Rows",
+    "ScoringHooks",
     "Span",
     "SpeechRecognitionProcessor",
     "Tagging",
@@ -67,20 +73,26 @@ __all__ = [
 
 # Imported on first use, so that the table of tasks can be read without torch.
 _MODULES = {
-    "base": ("Processor", "Verdict"),
-    "rows": ("Batch", "Row"),
-    "classification": ("Classification",),
-    "text.embedding": ("Embedding", "EmbeddingProcessor"),
-    "vision.classification": ("ImageClassificationProcessor",),
-    "vision.detection": ("Detection", "Detections", "ObjectDetectionProcessor"),
-    "text.question_answering": ("Answer", "QuestionAnsweringProcessor", "Span"),
-    "text.classification": ("TextClassificationProcessor",),
-    "text.tagging": ("Entity", "Tagging", "TokenClassificationProcessor"),
-    "text.generation": ("TextGenerationProcessor",),
-    "audio.synthesis": ("TextToSpeechProcessor",),
-    "text.language_modeling": ("LanguageModelingProcessor", "Likelihood"),
     "audio.recognition": ("SpeechRecognitionProcessor", "Transcript"),
+    "audio.synthesis": ("TextToSpeechProcessor",),
+    "base": ("Processor",),
+    "batches": ("Batch",),
+    "classification": ("Classification",),
+    "file_columns": ("CellReader", "FileColumns"),
+    "file_hooks": ("Attachment", "FileHooks"),
+    "heads": ("Head",),
+    "rows": ("Columns", "Row", "Rows"),
+    "scoring": ("ScoringHooks", "Verdict"),
+    "text.classification": ("TextClassificationProcessor",),
+    "text.embedding": ("Embedding", "EmbeddingProcessor"),
+    "text.generation": ("TextGenerationProcessor",),
+    "text.language_modeling": ("LanguageModelingProcessor", "Likelihood"),
+    "text.question_answering": ("Answer", "QuestionAnsweringProcessor", "Span"),
+    "text.tagging": ("Entity", "Tagging", "TokenClassificationProcessor"),
     "text.tokenized": ("TokenizedProcessor",),
+    "vision.boxes": ("Detection", "Detections"),
+    "vision.classification": ("ImageClassificationProcessor",),
+    "vision.detection": ("ObjectDetectionProcessor",),
 }
 
 

@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fastnn_client._errors import InputError
+from fastnn_client import InputError
 
 if TYPE_CHECKING:
     from fastnn_client.processors.base import Processor

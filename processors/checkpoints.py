@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fastnn_client._errors import InputError
+from fastnn_client import InputError
 
 _NO_LIMIT = 1_000_000  # a tokenizer that states no limit reports a huge one
 
@@ -34,6 +34,8 @@ def load_text_checkpoint(
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     except (OSError, ValueError, KeyError) as error:
         reason = " ".join(str(error).split())
+        if "TokenizersBackend" in reason:
+            reason = "transformers 5 saved it in a form that 4 cannot read: upgrade transformers"
         raise InputError(f"cannot load a tokenizer and a config from {name!r}: {reason}") from error
     # For a folder without tokenizer files, transformers makes one that knows no word.
     if len(tokenizer) <= len(tokenizer.all_special_ids):

@@ -1,11 +1,16 @@
-"""Reading a Hugging Face dataset or a pandas DataFrame as examples."""
+"""Going through examples: in a list, a torch or Hugging Face dataset, or a pandas DataFrame."""
 
 import numbers
 import sys
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from itertools import islice
+from typing import Any, TypeVar
+
+from torch.utils.data import IterableDataset
 
 from fastnn_client.processors.labels import ClassId
+
+T = TypeVar("T")
 
 _SLICE_ROWS = 1024
 _SLICE_BYTES = 4 * 2**20
@@ -13,15 +18,6 @@ _TABLE_FORMATS = ("pandas", "arrow", "polars")
 
 
 _Classes = Mapping[str, Mapping[int, ClassId]]  # of each column, by the dataset's id
-
-
-class FormattedRow(dict[str, Any]):
-    """A row whose labels may be tensors or arrays. A user's processor gets them as they are."""
-
-    classes: _Classes
-
-    def named(self) -> dict[str, Any]:
-        return {**self, **{k: _named(self[k], ids) for k, ids in self.classes.items() if k in self}}
 
 
 def is_instance(value: Any, library: str, *classes: str) -> bool:
@@ -49,14 +45,14 @@ def dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
         return
     rows_in_budget = _SLICE_BYTES * dataset.data.num_rows // max(dataset.data.nbytes, 1)
     size = min(max(rows_in_budget, 1), _SLICE_ROWS)
-    plain = dataset.format["type"] is None
     for start in range(0, len(dataset), size):
         columns = dataset[start : start + size]
-        for key in classes.keys() & columns.keys() if plain else ():
+        for key in classes.keys() & columns.keys():
             columns[key] = [_named(label, classes[key]) for label in columns[key]]
         keys = list(columns)
-        rows = [dict(zip(keys, row, strict=False)) for row in zip(*columns.values(), strict=True)]
-        yield from rows if plain else (_with_classes(row, classes) for row in rows)
+        yield from [
+            dict(zip(keys, row, strict=False)) for row in zip(*columns.values(), strict=True)
+        ]
 
 
 def dataset_row(dataset: Any, index: int) -> Any:
@@ -83,9 +79,7 @@ def _decodes(feature: Any) -> bool:
 def _with_classes(row: Any, classes: _Classes) -> Any:
     if not classes or not isinstance(row, Mapping):
         return row
-    formatted = FormattedRow(row)
-    formatted.classes = classes
-    return formatted
+    return {**row, **{key: _named(row[key], ids) for key, ids in classes.items() if key in row}}
 
 
 def _named(label: Any, ids: Mapping[int, ClassId]) -> Any:
@@ -96,3 +90,37 @@ def _named(label: Any, ids: Mapping[int, ClassId]) -> Any:
     if isinstance(plain, list):
         return [_named(item, ids) for item in plain]
     return ids.get(int(plain), label) if isinstance(plain, numbers.Integral) else label
+
+
+def is_indexable(examples: Any) -> bool:
+    """Whether this is a list or a map-style dataset."""
+    return (
+        isinstance(examples, Sized)
+        and hasattr(examples, "__getitem__")
+        and not isinstance(examples, IterableDataset | Mapping)
+    )
+
+
+def iterate(examples: Any) -> Iterator[Any]:
+    """Go through the examples. A map-style dataset ends at its length, not at an IndexError."""
+    if is_instance(examples, "datasets", "Dataset", "IterableDataset"):
+        return dataset_rows(examples)
+    if is_indexable(examples) and not isinstance(examples, Iterable):
+        return (examples[index] for index in range(len(examples)))
+    iterator: Iterator[Any] = iter(examples)
+    return iterator
+
+
+def count(examples: Any) -> int | None:
+    """How many examples there are, where that is known without reading them."""
+    try:
+        return len(examples)
+    except TypeError:
+        return None
+
+
+def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Lists of `size` items, the last one shorter."""
+    remaining = iter(items)
+    while chunk := list(islice(remaining, size)):
+        yield chunk

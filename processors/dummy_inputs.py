@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fastnn_client._errors import InputError
+from fastnn_client import InputError
 
 _TOKENS = 11
 

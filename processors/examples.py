@@ -1,12 +1,15 @@
 """Naming an example in an error."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from fastnn_client._errors import InputError
+from fastnn_client import InputError
 
 LABEL_KEYS = ("labels", "label")
+
+_CONTROL_CODES = re.compile(r"[\x00-\x1f\x7f-\x9f]")  # a terminal would obey them
 
 
 class Place(str):
@@ -15,18 +18,28 @@ class Place(str):
     __slots__ = ()
 
 
+class BatchNumber(int):
+    """The position of a DataLoader's batch, where that stands for an example."""
+
+
+class MissingKey(InputError):
+    """An example lacks a value, such as its label."""
+
+
 class UnknownLabel(InputError):
     """A label is none of the model's."""
 
 
 def name_example(example: Any, index: int) -> str:
     """Where the example came from, or else its position and id."""
+    if type(index) is BatchNumber:
+        return f"batch {index}"
     if isinstance(example, Mapping):
         # A file's row keeps a "source" column of its own, and its place is then "row_source".
         if source := example.get("row_source") or example.get("source"):
-            return str(source)
+            return _CONTROL_CODES.sub("?", str(source))
         if "id" in example:
-            return f"example {index} (id {example['id']})"
+            return _CONTROL_CODES.sub("?", f"example {index} (id {example['id']})")
     return f"example {index}"
 
 
@@ -53,7 +66,7 @@ def require(example: Mapping[str, Any], key: str) -> Any:
     """The example's value for `key`, or an error that lists the keys it has."""
     if (found := example.get(key)) is None:
         present = ", ".join(str(name) for name, value in example.items() if value is not None)
-        raise InputError(f"it has no {key!r}; it has: {present or 'nothing'}")
+        raise MissingKey(f"it has no {key!r}; it has: {present or 'nothing'}")
     return found
 
 

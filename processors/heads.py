@@ -1,4 +1,4 @@
-"""How a task tells the exporter what to do with a checkpoint."""
+"""Heads: the kinds of export that serve the tasks."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -26,12 +26,15 @@ class CheckpointFacts:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportRecipe:
-    """How a checkpoint is served for a task. A task subclasses it where the fields are not enough.
+class Head:
+    """How a checkpoint is exported and served. Subclass it where the fields are not enough.
+
+    Tasks that name the same head can use each other's exports.
 
     Attributes:
+        name: What an export records as its task: the name of the first task to have this head.
         auto_class: The transformers class that loads it. Empty where the task exports nothing.
-        heads: Parts of class names by which a checkpoint is known to be for this task.
+        classes: Parts of class names by which a checkpoint is known to be for this task.
         unused_heads: Endings of other class names that can serve, if the user asks, without
             their head.
         outputs: The outputs to keep, of those that the exported module gives.
@@ -40,8 +43,9 @@ class ExportRecipe:
         dummy_inputs: Makes the batch to trace with, from the model and its checkpoint.
     """
 
+    name: str = ""
     auto_class: str = ""
-    heads: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()
     unused_heads: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ("logits",)
     max_batch_size: int = 32
@@ -50,7 +54,7 @@ class ExportRecipe:
 
     def suits(self, facts: CheckpointFacts) -> bool:
         """Whether the checkpoint is for this task. It may be for others too."""
-        return any(head in facts.architecture for head in self.heads)
+        return any(part in facts.architecture for part in self.classes)
 
     def bundled_model(self, facts: CheckpointFacts) -> str | None:
         """The bundled model that serves the checkpoint in place of an export, if any."""

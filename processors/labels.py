@@ -6,16 +6,15 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fastnn_client._errors import InputError
-from fastnn_client._protocol.served_model import Versioned
+from fastnn_client import InputError, ServedModel
 from fastnn_client.processors.cells import fold
-from fastnn_client.processors.examples import UnknownLabel
-from fastnn_client.processors.served_checkpoint import served_labels
+from fastnn_client.processors.examples import LABEL_KEYS, UnknownLabel
 
 _log = logging.getLogger(__name__)
 
 _MOST_LISTED = 20
 _MOST_REMEMBERED = 10_000
+_SHORTEST_FORM = 3  # of a name that stands for a longer one
 _TRUTH_VALUES = {"false": 0, "true": 1}
 
 
@@ -61,16 +60,16 @@ class Labels:
     def __contains__(self, name: str) -> bool:
         return fold(name) in self._ids
 
-    def for_model(self, client: Versioned) -> "Labels":
+    def for_model(self, model: ServedModel) -> "Labels":
         """These labels, or the served version's where a checkpoint gave others."""
-        served = served_labels(client) if self._from_checkpoint else None
-        if served is None or tuple(served) == self.names:
+        served = model.record.labels if self._from_checkpoint else None
+        if served is None or served == self.names:
             return self
         if not self.are_placeholders:
             _log.warning(
                 "The checkpoint has the labels %s, but model %r was exported with %s. Its own "
                 "are used.",
-                *(_listed(self.names), client.spec.name, _listed(served)),
+                *(_listed(self.names), model.name, _listed(served)),
             )
         return Labels(CheckpointLabels(enumerate(served)))
 
@@ -113,30 +112,22 @@ class Labels:
         return decided
 
     def _match_by_name(self, classes: Sequence[str], knows: Callable[[str], bool]) -> bool:
-        unknown = [i for i, name in enumerate(classes) if not knows(name)]
-        if not unknown or self.are_placeholders:
-            return not unknown
-        if len(classes) != len(self) or any(map(self._lies_elsewhere, classes, range(len(self)))):
-            return True
+        if all(map(knows, classes)) or self.are_placeholders:
+            return all(map(knows, classes))
         # IMDb's "neg" and "pos" for a model's "NEGATIVE" and "POSITIVE", say.
-        pairs = [f"{classes[i]!r} as {self.names[i]!r}" for i in unknown]
-        _log.warning(
-            "The model has other names than the dataset for some classes, so they are matched "
-            "by id: %s. If that is wrong, rename the dataset's classes.",
-            _listed(pairs),
-        )
-        return False
+        alike = [self._ids_like(name) for name in classes]
+        return alike != [[label_id] for label_id in range(len(self))]
 
-    def _lies_elsewhere(self, name: str, label_id: int) -> bool:
-        """Whether a name, or a longer or shorter form of it, belongs to another id."""
+    def _ids_like(self, name: str) -> list[int]:
+        """The ids of a name, or else of its longer and shorter forms."""
         own = fold(name)
-        alike = self._ids.get(own) or [
-            i
+        return self._ids.get(own) or [
+            label_id
             for other, ids in self._ids.items()
-            if other.startswith(own) or own.startswith(other)
-            for i in ids
+            if min(len(own), len(other)) >= _SHORTEST_FORM
+            and (other.startswith(own) or own.startswith(other))
+            for label_id in ids
         ]
-        return bool(alike) and label_id not in alike
 
     def _look_up(self, label: Any) -> int:
         label = label.item() if getattr(label, "ndim", None) == 0 else label
@@ -174,6 +165,14 @@ class Labels:
                 f"(ids 0 to {len(self) - 1})"
             )
         return label_id
+
+
+def has_named_label(example: Any) -> bool:
+    """Whether the example gives its label by name, and not as a bare id."""
+    fields = example if isinstance(example, Mapping) else {}
+    label = next((fields[key] for key in (*LABEL_KEYS, "tags") if key in fields), None)
+    label = label[0] if isinstance(label, list | tuple) and label else label
+    return isinstance(label, ClassId) or (isinstance(label, str) and as_number(label) is None)
 
 
 def _listed(items: Sequence[str]) -> str:

@@ -1,15 +1,22 @@
 """The datasets and the DataLoader that a processor gives."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from fastnn_client.processors.dataset_rows import dataset_row, dataset_rows, is_instance
-from fastnn_client.processors.rows import Batch, Row, pack
-from fastnn_client.processors.stages import encode_example, encode_examples
+from fastnn_client.processors.batches import Batch
+from fastnn_client.processors.dataset_rows import (
+    chunks,
+    count,
+    dataset_row,
+    is_instance,
+    iterate,
+)
+from fastnn_client.processors.rows import Row
+from fastnn_client.processors.stages import encode_examples
 
 if TYPE_CHECKING:
     from fastnn_client.processors.base import Processor
@@ -18,45 +25,6 @@ T = TypeVar("T")
 
 _BATCHES_SORTED_TOGETHER = 128
 _ENCODED_TOGETHER = 256
-
-
-def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    """Lists of `size` items, the last one shorter."""
-    remaining = iter(items)
-    while chunk := list(islice(remaining, size)):
-        yield chunk
-
-
-def is_indexable(examples: Any) -> bool:
-    """Whether this is a list or a map-style dataset."""
-    return (
-        isinstance(examples, Sized)
-        and hasattr(examples, "__getitem__")
-        and not isinstance(examples, IterableDataset | Mapping)
-    )
-
-
-def iterate(examples: Any) -> Iterator[Any]:
-    """Go through the examples. A map-style dataset ends at its length, not at an IndexError."""
-    if is_instance(examples, "datasets", "Dataset", "IterableDataset"):
-        return dataset_rows(examples)
-    if is_indexable(examples) and not isinstance(examples, Iterable):
-        return (examples[index] for index in range(len(examples)))
-    iterator: Iterator[Any] = iter(examples)
-    return iterator
-
-
-def count(examples: Any) -> int | None:
-    """How many examples there are, where that is known without reading them."""
-    try:
-        return len(examples)
-    except TypeError:
-        return None
-
-
-def for_scoring(processor: "Processor[Any]", examples: Any) -> "Processor[Any]":
-    """The processor as `evaluate` uses it on these examples."""
-    return processor._for_scoring(examples)
 
 
 class RowStream(IterableDataset[Row]):
@@ -72,7 +40,7 @@ class RowStream(IterableDataset[Row]):
         if worker and not isinstance(self.examples, IterableDataset):
             numbered = islice(numbered, worker.id, None, worker.num_workers)
         for index, example in numbered:
-            yield from encode_example(self.processor, example, index)
+            yield from encode_examples(self.processor, [example], [index]).objects()
 
 
 class RowDataset(Dataset[Row]):
@@ -96,7 +64,7 @@ class RowDataset(Dataset[Row]):
         index = range(len(self))[index]
         named = is_instance(self.examples, "datasets", "Dataset")
         example = dataset_row(self.examples, index) if named else self.examples[index]
-        return encode_example(self.processor, example, index)[0]
+        return encode_examples(self.processor, [example], [index]).objects()[0]
 
 
 class _Chunks:
@@ -124,7 +92,8 @@ class _Encoder(Dataset[list[list[Row]]]):
 
     def __getitem__(self, chunk: Any) -> list[list[Row]]:
         indices, examples = zip(*chunk, strict=True)
-        return encode_examples(self.processor, examples, indices)
+        columns = encode_examples(self.processor, examples, indices)
+        return [list(columns.rows_of(number)) for number in range(len(columns))]
 
 
 class BatchLoader(DataLoader[Batch]):
@@ -137,7 +106,7 @@ class BatchLoader(DataLoader[Batch]):
         sampler = _Chunks(examples, rows)
         super().__init__(encoder, batch_size=None, sampler=sampler, collate_fn=list, **options)
         self.processor, self.examples = processor, examples
-        self._rows, self._grouped = rows, grouped
+        self.mini_batch_size, self._grouped = rows, grouped
         self._length: int | None = None
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
@@ -147,7 +116,7 @@ class BatchLoader(DataLoader[Batch]):
     def __len__(self) -> int:
         examples = len(self.dataset)  # type: ignore[arg-type]
         if self.processor.single_row:
-            return math.ceil(examples / self._rows)
+            return math.ceil(examples / self.mini_batch_size)
         if self._length is None:
             self._length = sum(1 for _ in self._runs())
         return self._length
@@ -157,6 +126,18 @@ class BatchLoader(DataLoader[Batch]):
         if self._grouped:
             encoded = chain.from_iterable(
                 sorted(chunk, key=lambda rows: max(row.length for row in rows))
-                for chunk in chunks(encoded, self._rows * _BATCHES_SORTED_TOGETHER)
+                for chunk in chunks(encoded, self.mini_batch_size * _BATCHES_SORTED_TOGETHER)
             )
-        return pack(encoded, lambda run: sum(map(len, run)) <= self._rows)
+        return _pack(encoded, lambda run: sum(map(len, run)) <= self.mini_batch_size)
+
+
+def _pack(items: Iterable[T], fits: Callable[[list[T]], bool]) -> Iterator[list[T]]:
+    """Cut `items` into runs, each as long as `fits` allows. An item too large alone goes alone."""
+    run: list[T] = []
+    for item in items:
+        run.append(item)
+        if len(run) > 1 and not fits(run):
+            yield run[:-1]
+            run = [item]
+    if run:
+        yield run

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.functional import cross_entropy, ctc_loss
 
-from fastnn_client._errors import InputError
+from fastnn_client import InputError
 
 CAUSAL_CLASSES = ("ForCausalLM", "LMHeadModel")
 

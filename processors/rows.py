@@ -1,19 +1,14 @@
-"""Rows, and the padded batches that are made of them."""
+"""Encoded examples: one row as a dict, and many as columns."""
 
-import struct
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from functools import reduce
-from itertools import accumulate, pairwise
-from operator import iadd
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, pairwise
+from typing import Any
 
 import numpy as np
 import torch
 
-from fastnn_client._errors import InputError
+from fastnn_client import InputError
 
-T = TypeVar("T")
 Array = np.ndarray[Any, Any]
 
 
@@ -30,8 +25,7 @@ class Row(dict[str, Any]):
         index: The position of the row's example, which the processor sets.
     """
 
-    # Slots make a row cheaper to build. A caller may still set attributes of its own.
-    __slots__ = ("__dict__", "context", "index", "length", "truncated")
+    __slots__ = ("context", "index", "length", "truncated")
 
     def __init__(
         self,
@@ -48,63 +42,165 @@ class Row(dict[str, Any]):
         self.index = 0
 
 
-class Batch(dict[str, Any]):
-    """A dict of padded tensors, for `client.request(batch)` or `model(**batch)`.
+class Columns(Sequence[Any]):
+    """What `encode_batch` may give in place of a list: many rows, without an object for each.
 
-    Attributes:
-        rows: The unpadded rows, with their context. They are no key, so they are never sent.
+    Indexing it gives an example's `Row`, or with `counts` its list of rows.
+
+    Args:
+        tokens: The inputs with an entry for each token, as flat arrays of all rows in turn.
+        lengths: The tokens in each row.
+        values: The other inputs, each with a value for each row.
+        contexts: Each row's `context`.
+        truncated: Each row's `truncated`.
+        counts: How many rows each example has. Left out, one.
     """
 
-    rows: Sequence[Row] = ()
+    def __init__(
+        self,
+        tokens: Mapping[str, Array],
+        lengths: Sequence[int] | Array,
+        *,
+        values: Mapping[str, Sequence[Any]] | None = None,
+        contexts: Sequence[Any] | None = None,
+        truncated: Sequence[bool] | Array | None = None,
+        counts: Sequence[int] | Array | None = None,
+    ) -> None:
+        self.tokens, self.values = dict(tokens), dict(values or {})
+        self.lengths = np.asarray(lengths, np.int64)
+        rows = len(self.lengths)
+        self.contexts = [None] * rows if contexts is None else contexts
+        self.truncated = np.zeros(rows, bool) if truncated is None else np.asarray(truncated, bool)
+        self.counts = np.ones(rows, np.int64) if counts is None else np.asarray(counts, np.int64)
+        self.token_edges, self.row_edges = edges_of(self.lengths), edges_of(self.counts)
+        self.indices = np.zeros(rows, np.int64)  # each row's `index`
+        self.as_objects: list[Row] | None = None  # once these exist, they are what counts
+        self._listed = counts is not None
+
+    @classmethod
+    def of(cls, encoded: Sequence[Any]) -> "Columns":
+        """Columns from a row, or a list of rows, for each example."""
+        if isinstance(encoded, cls) and encoded.as_objects is None:
+            return encoded
+        listed = list(map(_as_rows, encoded))
+        rows = list(chain.from_iterable(listed))
+        made = cls(
+            {},
+            [row.length for row in rows],
+            truncated=[row.truncated for row in rows],
+            counts=list(map(len, listed)),
+        )
+        made.as_objects, made.indices = rows, np.array([row.index for row in rows], np.int64)
+        return made
+
+    @classmethod
+    def joined(cls, parts: Sequence["Columns"]) -> "Columns":
+        """The examples of all `parts` in turn."""
+        first = parts[0]
+        if len(parts) == 1:
+            return first
+        forms = {(*own.tokens, None, *own.values) for own in parts}
+        if len(forms) > 1 or any(own.as_objects is not None for own in parts):
+            return cls.of(list(chain.from_iterable(parts)))
+        made = cls(
+            {name: np.concatenate([own.tokens[name] for own in parts]) for name in first.tokens},
+            np.concatenate([own.lengths for own in parts]),
+            values={name: [v for own in parts for v in own.values[name]] for name in first.values},
+            contexts=list(chain.from_iterable(own.contexts for own in parts)),
+            truncated=np.concatenate([own.truncated for own in parts]),
+            counts=np.concatenate([own.counts for own in parts]),
+        )
+        made.indices = np.concatenate([own.indices for own in parts])
+        return made
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def __getitem__(self, example: Any) -> Any:
+        if isinstance(chosen := range(len(self))[example], range):
+            return [self[number] for number in chosen]
+        rows = self.rows_of(chosen)
+        return list(rows) if self._listed else rows[0]
+
+    def rows_of(self, example: int) -> "Rows":
+        """The rows of one example."""
+        return Rows(self, range(self.row_edges.item(example), self.row_edges.item(example + 1)))
+
+    def number(self, indices: Sequence[int]) -> None:
+        """Tell each row the position of its example."""
+        self.indices = np.repeat(indices, self.counts)
+        for row, index in zip(self.as_objects or (), self.indices.tolist(), strict=False):
+            row.index = index
+
+    def objects(self) -> list[Row]:
+        """Every row as a `Row`."""
+        if self.as_objects is None:
+            spans = pairwise(self.token_edges.tolist())
+            self.as_objects = [self._row(number, *span) for number, span in enumerate(spans)]
+        return self.as_objects
+
+    def _row(self, number: int, start: int, stop: int) -> Row:
+        inputs = {name: flat[start:stop] for name, flat in self.tokens.items()}
+        inputs |= {name: column[number] for name, column in self.values.items()}
+        cut = self.truncated.item(number)
+        row = Row(inputs, context=self.contexts[number], length=stop - start, truncated=cut)
+        row.index = self.indices.item(number)
+        return row
+
+
+class Rows(Sequence[Row]):
+    """The rows that `collate`, `decode_batch` and `join_rows` get.
+
+    It is a sequence of `Row`. Reading `lengths` and `contexts` instead makes no object for each.
+    """
+
+    __slots__ = ("chosen", "columns")
+
+    def __init__(self, columns: Columns, chosen: Any) -> None:
+        self.columns, self.chosen = columns, chosen
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> "Rows":
+        """Any sequence of rows as `Rows`."""
+        return rows if isinstance(rows, cls) else cls(Columns.of(rows), range(len(rows)))
+
+    def __len__(self) -> int:
+        return len(self.chosen)
+
+    def __getitem__(self, place: Any) -> Any:
+        if isinstance(place, slice):
+            return Rows(self.columns, self.chosen[place])
+        return self.columns.objects()[self.chosen[place]]
+
+    def __iter__(self) -> Iterator[Row]:
+        return map(self.columns.objects().__getitem__, self.chosen)
 
     @property
-    def indices(self) -> torch.Tensor:
-        """For each row, the position of its example. An example's windows repeat it."""
-        return torch.tensor([row.index for row in self.rows], dtype=torch.int64)
+    def lengths(self) -> Array:
+        """The tokens in each row."""
+        lengths: Array = self.columns.lengths[self.chosen]
+        return lengths
 
-    def __missing__(self, key: str) -> torch.Tensor:
-        if key != "indices":
-            raise KeyError(key)
-        return self.indices
-
-
-def stack(
-    name: str, values: Sequence[Any], pad_value: float | None, shape: Sequence[int], left: bool
-) -> Any:
-    """Join one input of several rows, padded to `shape` or, on a free axis, to the longest."""
-    if isinstance(values[0], str | bytes):
-        strings = np.array(values, dtype=object)
-        return strings[:, None] if tuple(shape) in ((1,), (-1,)) else strings
-    arrays = [value if type(value) is np.ndarray else as_array(name, value) for value in values]
-    shapes = {array.shape for array in arrays}
-    if len(shapes) > 1 and (pad_value is None or len({len(each) for each in shapes}) > 1):
-        raise InputError(
-            f"rows differ in the shape of {name!r} ({min(shapes)} and {max(shapes)}); to pad it, "
-            "give it a value in the processor's `pad_values` and the same rank in each row"
-        )
-    sizes = [max(axis) for axis in zip(*shapes, strict=True)]
-    if pad_value is not None and len(shape) == len(sizes):
-        # A row wider than the model stays whole, and the client's shape check names it.
-        sizes = [max(pair) for pair in zip(sizes, shape, strict=True)]
-    if shapes == {tuple(sizes)}:
-        joined = np.concatenate(arrays).reshape(len(arrays), *sizes) if sizes else np.array(arrays)
-    else:
-        joined = _pad(arrays, sizes, pad_value, left)
-    return torch.from_numpy(joined) if joined.dtype.kind in "biuf" else joined
+    @property
+    def contexts(self) -> list[Any]:
+        """Each row's `context`."""
+        if self.columns.as_objects is not None:
+            return [row.context for row in self]
+        return list(map(self.columns.contexts.__getitem__, self.chosen))
 
 
-def _pad(arrays: Sequence[Array], sizes: Sequence[int], filler: Any, left: bool) -> Array:
-    if len(sizes) == 1:
-        flat = np.concatenate(arrays)
-        real = np.arange(sizes[0]) < np.fromiter(map(len, arrays), np.intp, len(arrays))[:, None]
-        padded = np.full(real.shape, filler, flat.dtype)
-        padded[real[:, ::-1] if left else real] = flat
-        return padded
-    padded = np.full((len(arrays), *sizes), filler, np.result_type(*{a.dtype for a in arrays}))
-    for own, array in zip(padded, arrays, strict=True):
-        spans = zip(array.shape, sizes, strict=True)
-        own[tuple(slice(size - n, size) if left else slice(n) for n, size in spans)] = array
-    return padded
+def edges_of(sizes: Array) -> Array:
+    """Where each of several runs begins in a flat array, and where the last one ends."""
+    edges = np.zeros(len(sizes) + 1, np.int64)
+    sizes.cumsum(out=edges[1:])
+    return edges
+
+
+def _as_rows(encoded: Any) -> list[Row]:
+    made = [encoded] if isinstance(encoded, dict | Mapping) else list(encoded or ())
+    if not made or not all(isinstance(row, dict | Mapping) for row in made):
+        raise InputError("encode must give a dict of inputs, or a list of such dicts")
+    return [row if isinstance(row, Row) else Row(row) for row in made]
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -118,110 +214,3 @@ def as_array(name: str, value: Any) -> Array:
     # As torch does, so that a batch also fits a local model.
     python_floats = array.dtype == np.float64 and not isinstance(value, np.ndarray | np.generic)
     return array.astype(np.float32) if python_floats else array
-
-
-def as_arrays(name: str, values: Sequence[Any]) -> list[Any]:
-    """A new array for each value but None. Rows wait, and a source may reuse a buffer."""
-    if all(type(value) is list and value and type(value[0]) is int for value in values):
-        flat: list[Any] = reduce(iadd, values, [])
-        # struct refuses what is no integer, in a quarter of the time that numpy takes to convert.
-        with suppress(struct.error, TypeError):
-            packed = bytearray(struct.pack(f"{len(flat)}q", *flat))
-            return split_flat(np.frombuffer(packed, np.int64), map(len, values))
-    return [None if value is None else as_array(name, value).copy() for value in values]
-
-
-def split_flat(flat: Array, lengths: Iterable[int]) -> list[Array]:
-    """Views of `flat`, one after another. They cost far less than an array each."""
-    return [flat[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]
-
-
-def pack(items: Iterable[T], fits: Callable[[list[T]], bool]) -> Iterator[list[T]]:
-    """Cut `items` into runs, each as long as `fits` allows. An item too large alone goes alone."""
-    run: list[T] = []
-    for item in items:
-        run.append(item)
-        if len(run) > 1 and not fits(run):
-            yield run[:-1]
-            run = [item]
-    if run:
-        yield run
-
-
-def add_batch_axis(value: Any) -> Any:
-    """One row's output as a batch of that row alone."""
-    return (
-        value[None]
-        if hasattr(value, "ndim") and not isinstance(value, str | bytes)
-        else np.array([value], dtype=object)
-    )
-
-
-def require_batch_axis(outputs: Mapping[str, Any], rows: int) -> None:
-    """Refuse outputs that cannot be dealt out to the rows."""
-    for name, value in outputs.items():
-        if value.shape[:1] != (rows,):
-            raise InputError(
-                f"output {name!r} has shape {list(value.shape)}, but the batch has {rows} rows"
-            )
-
-
-def split_outputs(outputs: Mapping[str, Any], rows: int) -> list[dict[str, Any]]:
-    """Give each row its own slice of every output."""
-    require_batch_axis(outputs, rows)
-    return [{name: value[row] for name, value in outputs.items()} for row in range(rows)]
-
-
-def output_name(available: Collection[str], *names: str, or_only: bool = False) -> str | None:
-    """The model's name for the first of `names` that it has, TorchScript's `name__0` included.
-
-    With `or_only`, a model's only output is taken whatever its name.
-    """
-    for name in names:
-        for key in available:
-            if name in (key, key.rpartition("__")[0]):
-                return key
-    return next(iter(available)) if or_only and len(available) == 1 else None
-
-
-def outputs_named(available: Sequence[str], *names: str) -> Sequence[str]:
-    """The model's names for all of `names`. If it lacks one, all, for an error to list."""
-    found = [key for name in names if (key := output_name(available, name))]
-    return found if len(found) == len(names) else available
-
-
-def find_output(outputs: Mapping[str, Any], *names: str, or_only: bool = False) -> Any:
-    """The output that `output_name` chooses."""
-    if (key := output_name(outputs, *names, or_only=or_only)) is not None:
-        return outputs[key]
-    raise InputError(
-        f"expected an output named {' or '.join(map(repr, names))}, but the model gives "
-        f"{', '.join(outputs)}; name the right one with FastNNClient(..., "
-        f"output_names={{{names[0]!r}: ...}}) or --output-name {names[0]}=NAME"
-    )
-
-
-def as_floats(output: Any) -> torch.Tensor:
-    """The output as float32 on the CPU."""
-    if not isinstance(output, torch.Tensor):
-        raise InputError(f"expected numbers from the model, but it gives {output.dtype} values")
-    return output.detach().to("cpu", torch.float32)
-
-
-def require_numbers(output: torch.Tensor) -> torch.Tensor:
-    """The output as float32 on the CPU. NaN is refused, as it would decode to some answer."""
-    output = as_floats(output)
-    refuse_nan(output.numpy())
-    return output
-
-
-def refuse_nan(values: Array) -> None:
-    if np.isnan(values).any():
-        raise InputError("the model gave NaN for it")
-
-
-def has_token_axis(name: str, output: Any, width: int) -> bool:
-    """Whether one row's output has an entry for each token. Class scores may be as many."""
-    shape = getattr(output, "shape", ())
-    per_token = len(shape) > 1 or name.startswith(("start_logits", "end_logits"))
-    return per_token and shape[:1] == (width,)

@@ -1,4 +1,4 @@
-"""The labels, tokenizer and image settings of the version that a client talks to."""
+"""The labels, tokenizer and image settings of a served version."""
 
 import copy
 import hashlib
@@ -12,12 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from fastnn_client._errors import InputError
-from fastnn_client._protocol.served_model import (
-    Versioned,
-    VersionRecord,
-    served_record,
-)
+from fastnn_client import InputError, ServedModel
+from fastnn_client._protocol.served_model import VersionRecord, label_names
 from fastnn_client.processors.checkpoints import (
     IMAGE_AND_AUDIO_SETTINGS,
     all_settings,
@@ -36,43 +32,41 @@ logger = logging.getLogger(__name__)
 # It starts with a space, so that `add_prefix_space`, which tagging sets, makes no difference.
 _PROBE = " The naïve Café's 1,234 UNBELIEVABLY  odd résumés:\n東京, Привет 🙂"
 _fingerprints: "WeakKeyDictionary[Any, tuple[int, str]]" = WeakKeyDictionary()
-_warnings: "WeakKeyDictionary[Versioned, set[str]]" = WeakKeyDictionary()
 
 
-def load_for_client(
+def load_for_model(
     cls: type[ProcessorT],
-    client: Versioned,
-    checkpoint: str | os.PathLike[str] | None = None,
-    **options: Any,
+    model: ServedModel,
+    checkpoint: str | os.PathLike[str] | None,
+    options: Mapping[str, Any],
 ) -> ProcessorT:
-    """Build a processor for the client's version. The caller fits it with `for_model`.
+    """Call `from_pretrained` on the files of a version, which must record some or be given some.
 
     Args:
         cls: The processor's class.
-        client: A client of the model.
+        model: The version.
         checkpoint: Where the tokenizer or the image settings come from, in place of the version's
             own. The labels and other settings that the server holds still apply.
-        **options: As for `from_pretrained`.
+        options: As for `from_pretrained`.
     """
-    record, name = served_record(client), client.spec.name
-    if record.task and cls.task and record.task != cls.task:
-        raise InputError(f"model {name!r} is for {record.task}, {cls.__name__} for {cls.task}")
+    record = model.record
     if not record.settings:
-        return cls.from_pretrained(checkpoint or _recorded_checkpoint(client, cls), **options)
+        return cls.from_pretrained(checkpoint or record.checkpoint or "", **options)
     trusted = bool(options.get("trust_remote_code"))
     if checkpoint:
         source = fetch_without_weights(checkpoint, None, trusted)
-        return _load_with(cls, source, _settings_beside(source, client), options, checkpoint)
+        return _load_with(cls, source, _settings_beside(source, record), options, checkpoint)
     is_complete = record.tokenizer or record.settings.keys() & IMAGE_AND_AUDIO_SETTINGS
     if is_complete and (own := record.find_files()):
         return cls.from_pretrained(own, **options)
     try:
-        origin = Path(record.checkpoint) if record.checkpoint else None
-        if record.checkpoint and record.revision and record.tokenizer:
+        # The server names this folder, so it is read only for a tokenizer that the server knows.
+        origin = Path(record.checkpoint) if record.checkpoint and record.tokenizer else None
+        if origin and record.checkpoint and record.revision:
             origin = fetch_without_weights(record.checkpoint, record.revision, trusted)
-        processor = _load_with(cls, origin, record.settings, options, record.checkpoint or name)
-        tokenizer = getattr(processor, "tokenizer", None)
-        if tokenizer is not None and not record.revision and _is_another(tokenizer, record):
+        name = record.checkpoint or model.name
+        processor = _load_with(cls, origin, record.settings, options, name)
+        if _is_another(getattr(processor, "tokenizer", None), record):
             raise InputError(f"{record.checkpoint} now holds another tokenizer")
     except InputError as error:
         if record.tokenizer:
@@ -82,27 +76,10 @@ def load_for_client(
         else:
             raise
         raise InputError(
-            f"model {name!r} {cause} ({error}). Name a checkpoint with --checkpoint (checkpoint= "
-            "in Python); the labels still come from the server"
+            f"model {model.name!r} {cause} ({error}). Name a checkpoint with --checkpoint "
+            "(checkpoint= in Python); the labels still come from the server"
         ) from error
     return processor
-
-
-def _recorded_checkpoint(client: Versioned, cls: type) -> str:
-    record, name = served_record(client), client.spec.name
-    if not record.checkpoint:
-        raise InputError(
-            f"the config of model {name!r} records no checkpoint: name the Hub id or the folder "
-            f"with --checkpoint, or use {cls.__name__}.from_pretrained(checkpoint)"
-        )
-    if record.format:
-        _warn_once(
-            client,
-            f"this version of model {name!r} keeps no labels or tokenizer of its own, so they are "
-            f"read from {record.checkpoint} as it is today. If that has changed since the export, "
-            "the results are wrong: export it again",
-        )
-    return record.checkpoint
 
 
 def _load_with(
@@ -130,25 +107,23 @@ def _load_with(
             raise InputError(str(error).replace(temporary, os.fspath(name))) from error
 
 
-def _settings_beside(given: Path, client: Versioned) -> dict[str, Any]:
+def _settings_beside(given: Path, record: VersionRecord) -> dict[str, Any]:
     """The server's settings, less what a checkpoint that the user names is there to supply."""
-    record, theirs = served_record(client), all_settings(given)
-    settings = dict(record.settings)
+    settings, theirs = dict(record.settings), all_settings(given)
     if theirs.keys() & IMAGE_AND_AUDIO_SETTINGS:
         settings = {k: v for k, v in settings.items() if k not in IMAGE_AND_AUDIO_SETTINGS}
     if not record.tokenizer and "modules.json" in theirs:  # the export knew no checkpoint
         settings = theirs | settings
-    names, served = _label_names(theirs.get("config.json", {})), _label_names(record.config)
+    names, served = label_names(theirs.get("config.json", {})), record.labels
     if names and served and names != served:
-        _warn_once(client, "the checkpoint has other labels than the server, whose own are used")
+        logger.warning("the checkpoint has other labels than the server, whose own are used")
     elif names and not served and len(names) == len(record.config.get("id2label") or range(2)):
         settings["config.json"] = {**record.config, "id2label": dict(enumerate(names))}
     return settings
 
 
-def served_config(client: Versioned) -> Any:
-    """The transformers config of the client's version, or `None` if it cannot be had."""
-    record = served_record(client)
+def served_config(record: VersionRecord) -> Any:
+    """The transformers config of a version, or `None` if it cannot be had."""
     values = dict(record.config)
     if not values and record.checkpoint:
         with suppress(InputError):
@@ -165,52 +140,35 @@ def served_config(client: Versioned) -> Any:
         return PretrainedConfig.from_dict(values)
 
 
-def served_labels(client: Versioned) -> list[str] | None:
-    """The names of the labels of the client's version, by id, if it has more than `LABEL_0`."""
-    return _label_names(served_record(client).config)
-
-
-def _label_names(config: Mapping[str, Any]) -> list[str] | None:
-    by_id = {int(number): str(name) for number, name in (config.get("id2label") or {}).items()}
-    if all(name == f"LABEL_{number}" for number, name in by_id.items()):
-        return None
-    return [by_id.get(number, f"LABEL_{number}") for number in range(max(by_id) + 1)]
-
-
-def check_tokenizer(client: Versioned, tokenizer: Any) -> None:
-    """Warn if the client's version was exported with another tokenizer."""
-    if _is_another(tokenizer, record := served_record(client)):
-        _warn_once(
-            client,
-            f"the tokenizer is not the one that model {client.spec.name!r} was exported with, "
-            f"that of {record.checkpoint or record.folder}, so the results are likely wrong",
+def require_tokenizer(model: ServedModel, tokenizer: Any) -> None:
+    """Refuse a tokenizer that the version was not exported with."""
+    if _is_another(tokenizer, model.record):
+        raise InputError(
+            f"the tokenizer is not the one that version {model.model_version} of model "
+            f"{model.name!r} was exported with, so every result would be wrong. For its own, "
+            "leave --checkpoint out, or use from_client(client)"
         )
 
 
-def check_image_processor(client: Versioned, image_processor: Any) -> None:
-    """Warn if the client's version was exported with other image settings."""
-    recorded = served_record(client).settings.get(IMAGE_AND_AUDIO_SETTINGS[0])
+def other_image_settings(model: ServedModel, image_processor: Any) -> list[str]:
+    """The settings in which an image processor differs from the one of the export."""
+    recorded = model.record.settings.get(IMAGE_AND_AUDIO_SETTINGS[0])
     if not isinstance(recorded, dict) or not hasattr(image_processor, "to_json_string"):
-        return
+        return []
     given = json.loads(image_processor.to_json_string())
     # A size may be written in several ways, and transformers renames its classes.
-    names = [
+    return [
         name
         for name, value in recorded.items()
         if not isinstance(value, str)
         and type(given.get(name)) is type(value)
         and given.get(name) != value
     ]
-    if names:
-        _warn_once(
-            client,
-            f"the image processor differs in {', '.join(names)} from the one that model "
-            f"{client.spec.name!r} was exported with, so the results may be wrong",
-        )
 
 
 def _is_another(tokenizer: Any, record: VersionRecord) -> bool:
-    return bool(record.tokenizer) and tokenizer_fingerprint(tokenizer) != record.tokenizer
+    known = record.tokenizer and tokenizer is not None
+    return bool(known) and tokenizer_fingerprint(tokenizer) != record.tokenizer
 
 
 def tokenizer_fingerprint(tokenizer: Any) -> str:
@@ -222,9 +180,3 @@ def tokenizer_fingerprint(tokenizer: Any) -> str:
         fingerprint = hashlib.sha256(state.encode()).hexdigest()[:32]
         _fingerprints[tokenizer] = len(tokenizer), fingerprint
     return fingerprint
-
-
-def _warn_once(client: Versioned, message: str) -> None:
-    if message not in (given := _warnings.setdefault(client, set())):
-        given.add(message)
-        logger.warning("%s", message)

@@ -1,6 +1,7 @@
 """The command table, and the one place where a failure becomes a line and an exit code."""
 
 import io
+import logging
 import re
 import sys
 from copy import copy
@@ -12,6 +13,7 @@ from typer.core import TyperCommand
 from fastnn_client import __version__
 from fastnn_client._cli import bench, eval, export, generate, inspect, predict, serve, speak
 from fastnn_client._errors import FastNNError
+from fastnn_client._reports.table import printable
 
 app = typer.Typer(
     add_completion=False,
@@ -65,10 +67,17 @@ for _module in (eval, predict, bench, generate, speak, export, serve, inspect):
     app.command(_module.__name__.rpartition(".")[2], cls=_Command)(_module.command)
 
 
+def _without_control_codes(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model's text, in an ASCII locale
+    logging.getLogger("fastnn_client").addHandler(handler := logging.StreamHandler())
+    handler.addFilter(_without_control_codes)
     try:
         app(prog_name="fastnn")
     except (FastNNError, OSError) as error:
-        sys.exit("error: " + " ".join(str(error).split()))
+        sys.exit("error: " + printable(" ".join(str(error).split())))

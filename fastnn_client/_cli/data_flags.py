@@ -100,7 +100,7 @@ class DataFlags:
         self,
         task: str,
         *,
-        labels: bool,
+        labels: bool | None,
         label_map: dict[str, str] | None = None,
         keep: Sequence[str] = (),
     ) -> "CheckedExamples":

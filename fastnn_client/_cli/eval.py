@@ -12,12 +12,13 @@ from fastnn_client._cli.gates import Gates
 from fastnn_client._cli.job import open_job
 from fastnn_client._cli.model_flags import ModelFlags, PacingFlags
 from fastnn_client._cli.option_groups import with_option_groups
-from fastnn_client._cli.predict import saying_how_to_resume
+from fastnn_client._cli.predict import Overwrite, saying_how_to_resume
 from fastnn_client._cli.report_flags import ReportFlags
 from fastnn_client._errors import InputError, TransportError
 from fastnn_client.processors._table import processor_class
 
 if TYPE_CHECKING:
+    from fastnn_client._reports.report import Report
     from fastnn_client.processors import Processor
 
 
@@ -33,6 +34,7 @@ def command(
     resume: Annotated[
         bool, Option("--resume", help="Go on from what --predictions holds.")
     ] = False,
+    overwrite: Overwrite = False,
     against: Annotated[
         str | None,
         Option(
@@ -59,50 +61,50 @@ def command(
     _check_files(data_flags, report_flags.report_files or [], predictions, earlier)
     if resume and not predictions:
         raise InputError("--resume needs --predictions FILE, which is what a run goes on from")
-    if gates.fail_if_worse and not against:
-        raise InputError("--fail-if-worse needs --against, the model to be no worse than")
+    gates.require_against(bool(against))
 
     with open_job(model_flags, connection) as job:
         from fastnn_client._export.pretrained import load_model
         from fastnn_client._predictions.output_files import open_writer
-        from fastnn_client._runs.against import SavedOther, ServedOther
         from fastnn_client._runs.comparison import compare as compare_outputs
-        from fastnn_client._runs.evaluation_run import Evaluation
-        from fastnn_client._runs.metric_set import MetricSet
-        from fastnn_client._runs.ranks import join_ranks
-        from fastnn_client._runs.scoring import make_scorer
+        from fastnn_client._runs.evaluation import evaluate
 
-        writer = open_writer(predictions, resume, lines_only=True) if predictions else None
-        examples = data_flags.read(job.task, labels=True, label_map=renamed)
-        defaults = processor_class(job.task).options_for(examples)
-        processor = job.processor(**defaults)
-        if not (metrics := processor.default_metrics()):
-            raise InputError(f"{job.task} has no scores, so use fastnn predict")
-        scores = MetricSet(None, metrics)
-        names = scores.names and [*scores.names, *["equal_predictions"] * bool(compare)]
-        gates.require_among(names, scores.lower_is_better)
-        _check_labels(examples.head(), processor)
-        other_job = job.other(against) if against and not earlier else None
-        other_processor = other_job.processor(**defaults) if other_job else None
+        # Two models can be compared without labels.
+        examples = data_flags.read(job.task, labels=None if against else True, label_map=renamed)
+        writer = (
+            open_writer(predictions, resume, overwrite, lines_only=True) if predictions else None
+        )
+        if writer:
+            writer.check(examples, None)  # before a server starts
+        processor = job.processor(**processor_class(job.task).options_for(examples))
+        _check_scores(examples.head(), processor, gates, bool(against), bool(compare))
         local = load_model(compare, job.task, model_flags.trust_remote_code) if compare else None
-
-        options = {"output": None, **vars(pacing)}
-        scorer, data = make_scorer(job.client(), examples, processor, options)
-        other: ServedOther | SavedOther | None = SavedOther(earlier, scorer) if earlier else None
-        if other_job:
-            other_scorer, _ = make_scorer(other_job.client(), examples, other_processor, options)
-            other = ServedOther(other_scorer, against or "")
-        chosen = {"limit": data_flags.limit, "label_map": renamed or None}
+        other = earlier or (job.other_client(against) if against else None)
+        files: dict[str, Any] = {
+            "predictions": predictions,
+            "resume": resume,
+            "overwrite": overwrite,
+        }
         try:
-            with join_ranks(False) as ranks, saying_how_to_resume(writer):
-                report = Evaluation(scorer, None, options | chosen, ranks, writer, other).run(
-                    data, True
+            with saying_how_to_resume(writer):
+                report = evaluate(
+                    job.client(), examples, processor, against=other, **files, **vars(pacing)
                 )
         except TransportError as error:
             advice = "" if writer else ". With --predictions FILE, a run can be resumed"
             raise type(error)(f"{error}{advice}") from None
+        report = _as_asked(
+            report, against, not connection.url, limit=data_flags.limit, label_map=renamed
+        )
         if local is not None:
-            compared = compare_outputs(job.client(), local, examples, processor, **vars(pacing))
+            compared = compare_outputs(
+                job.client(),
+                local,
+                examples,
+                processor,
+                concurrency=pacing.concurrency,
+                batch_tokens=pacing.batch_tokens,
+            )
             report = replace(report, comparison=compared)
         report_flags.deliver(report)
     gates.check(report)
@@ -126,12 +128,44 @@ def _check_files(
             raise InputError(f"{path} is named for two purposes, so it would be overwritten")
 
 
-def _check_labels(examples: list[dict[str, Any]], processor: "Processor[Any]") -> None:
-    from fastnn_client._runs.pipeline import read_target
-    from fastnn_client.processors.examples import UnknownLabel
+def _check_scores(
+    examples: list[dict[str, Any]],
+    processor: "Processor[Any]",
+    gates: Gates,
+    against: bool,
+    compare: bool,
+) -> None:
+    """Find a mistyped gate or an unknown label before a server starts."""
+    from fastnn_client._runs.metric_set import MetricSet
+    from fastnn_client.processors.examples import MissingKey, UnknownLabel, blame
 
-    try:
-        for index, example in enumerate(examples):
-            read_target(processor, example, index)
-    except UnknownLabel as error:
-        raise InputError(f"{error}; rename it with --label-map OLD=NEW") from None
+    more = ["equal_predictions"] * compare
+    if metrics := processor.default_metrics():
+        scores = MetricSet(None, metrics)
+        gates.require_among(scores.names and [*scores.names, *more], scores.lower_is_better)
+    elif not against:
+        raise InputError(
+            f"{processor.task or type(processor).__name__} has no scores, so use fastnn predict"
+        )
+    for index, example in enumerate(examples):
+        try:
+            with blame(example, index):
+                processor.target(processor.as_example(example))
+        except UnknownLabel as error:
+            raise InputError(f"{error}; rename it with --label-map OLD=NEW") from None
+        except MissingKey:
+            if index or not against:
+                raise
+            return
+
+
+def _as_asked(report: "Report", against: str | None, is_local: bool, **flags: Any) -> "Report":
+    """The report with what only the command knows."""
+    assert report.run
+    options = {**report.run.options, **{name: value for name, value in flags.items() if value}}
+    named = report.against and replace(report.against, name=against or "")
+    return replace(
+        report,
+        run=replace(report.run, options=options, device=report.run.device or "cpu" * is_local),
+        against=named,
+    )

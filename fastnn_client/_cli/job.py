@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from fastnn_client._cli.connection import Connection
 from fastnn_client._cli.model_flags import ModelFlags
-from fastnn_client._cli.processor_options import construct, read_options
+from fastnn_client._cli.processor_options import read_options
 from fastnn_client._errors import InputError
-from fastnn_client._protocol.served_model import served_record
+from fastnn_client._protocol.served_model import ServedModel
 from fastnn_client.processors._table import TASKS, processor_class
 
 if TYPE_CHECKING:
@@ -31,12 +31,16 @@ class Job:
         self._client: FastNNClient | None = None
         self._local: LocalModel | None = None
         if connection.url:
-            record = served_record(self.client())
+            record = ServedModel.of(self.client()).record
             task, self.checkpoint = record.task, record.checkpoint
         else:
             self._local = find_model(flags.model, flags.task, version=connection.model_version)
             task, self.checkpoint = self._local.task, self._local.checkpoint
-        if task in TASKS and flags.task in TASKS and task != flags.task:
+        if (
+            task in TASKS
+            and flags.task in TASKS
+            and processor_class(flags.task).head.name not in (task, "")
+        ):
             raise InputError(f"model {flags.model!r} is for {task}, not for --task {flags.task}")
         if not (flags.task or task) and (checkpoint := flags.checkpoint or self.checkpoint):
             task = find_model(checkpoint).task
@@ -50,21 +54,17 @@ class Job:
 
     def processor(self, **defaults: Any) -> "Processor[Any]":
         """The task's processor, with `--option` over `defaults`."""
-        from fastnn_client.processors.served_checkpoint import load_for_client
-        from fastnn_client.processors.stages import redefines
-
         flags, kind = self._flags, processor_class(self.task)
         options = defaults | read_options(flags.option_texts(), kind)
         checkpoint = flags.checkpoint or self.checkpoint
-        if not redefines(kind, "from_pretrained"):
-            return construct(kind, options)  # type: ignore[no-any-return]
-        _hide_weight_loading_bars()
-        options["trust_remote_code"] = flags.trust_remote_code
-        if checkpoint and not self._keeps_own_files():
+        if kind._reads_checkpoints:
+            _hide_weight_loading_bars()
+            options["trust_remote_code"] = flags.trust_remote_code
+        # A checkpoint that awaits its export can be checked before the server starts.
+        if checkpoint and kind._reads_checkpoints and not self._keeps_own_files():
             return kind.from_pretrained(checkpoint, **options)
         try:
-            if checkpoint or self._has_settings():
-                return load_for_client(kind, self.client(), flags.checkpoint, **options)
+            return kind.from_client(self.client(), checkpoint=flags.checkpoint, **options)
         except InputError as error:
             if (
                 flags.checkpoint
@@ -73,16 +73,6 @@ class Job:
             ):
                 raise
             raise InputError(f"{error}. Name another with --checkpoint") from None
-        del options["trust_remote_code"]
-        if redefines(kind, "from_client"):
-            return kind.from_client(self.client(), **options)
-        try:
-            return construct(kind, options).for_model(self.client())  # type: ignore[no-any-return]
-        except InputError as error:
-            raise InputError(
-                f"model {flags.model!r} records no checkpoint, and none was named with "
-                f"--checkpoint: {error}"
-            ) from None
 
     def client(self) -> "FastNNClient":
         """The client. Without `--url`, the first call exports the model and starts the server."""
@@ -92,8 +82,8 @@ class Job:
             self._client = self._stack.enter_context(opened)
         return self._client
 
-    def other(self, name: str) -> "Job":
-        """The job of `--against NAME` or `NAME:VERSION`, with what it does not record from this."""
+    def other_client(self, name: str) -> "FastNNClient":
+        """The client of `--against NAME` or `NAME:VERSION`."""
         model, _, version = name.rpartition(":")
         if not (model and version.isdecimal()):
             model, version = name, ""
@@ -101,22 +91,7 @@ class Job:
         connection = replace(self._connection, model_version=version or None)
         if connection.url:
             connection = connection.with_names_of(model)
-        other = Job(flags, connection, self._stack)
-        if not (other.checkpoint or other._has_settings()):
-            other._flags = replace(flags, checkpoint=self._flags.checkpoint or self.checkpoint)
-        elif "labels" in flags.option_texts() and other._names_its_labels():
-            kept = [one for one in flags.option or () if one.partition("=")[0].strip() != "labels"]
-            other._flags = replace(flags, option=kept)
-        return other
-
-    def _has_settings(self) -> bool:
-        """A model that was exported from memory has labels, but may have no checkpoint."""
-        return self._keeps_own_files() and bool(served_record(self.client()).settings)
-
-    def _names_its_labels(self) -> bool:
-        from fastnn_client.processors.served_checkpoint import served_labels
-
-        return served_labels(self.client()) is not None
+        return Job(flags, connection, self._stack).client()
 
     def _keeps_own_files(self) -> bool:
         """An export has its own labels and tokenizer, and its checkpoint may have changed since."""

@@ -5,7 +5,6 @@ from typing import Annotated
 
 from typer import Option
 
-from fastnn_client._cli.data_flags import name_value_pairs
 from fastnn_client._errors import InputError
 from fastnn_client.processors._table import TASKS, check_task
 
@@ -56,7 +55,15 @@ class ModelFlags:
         self.option_texts()
 
     def option_texts(self) -> dict[str, str]:
-        return name_value_pairs(self.option, "--option", "max_length=256")
+        # Spaces are part of a value such as a prompt, and an empty one is a value too.
+        texts: dict[str, str] = {}
+        for item in self.option or ():
+            name, equals, value = item.partition("=")
+            if not (name.strip() and equals):
+                raise InputError(f"--option takes NAME=VALUE, such as max_length=256, not {item!r}")
+            if texts.setdefault(name.strip(), value) != value:
+                raise InputError(f"--option has two values for {name.strip()}")
+        return texts
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,12 @@ class PacingFlags:
     batch_tokens: Annotated[
         int | None,
         Option(metavar="N", help="The most tokens in a request. Default: found while running."),
+    ] = None
+    workers: Annotated[
+        int | None,
+        Option(
+            metavar="N", help="Processes that share the work. Default: more than one if it pays."
+        ),
     ] = None
 
     def __post_init__(self) -> None:

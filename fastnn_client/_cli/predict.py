@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from fastnn_client._predictions.output_files import LinesWriter
 
 
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the file of an unfinished run.")]
+
+
 @with_option_groups
 def command(
     *,
@@ -40,6 +43,7 @@ def command(
         Option(metavar="COLUMN", help="Carry this column of the data through; repeatable."),
     ] = None,
     resume: Annotated[bool, Option("--resume", help="Go on from what --output holds.")] = False,
+    overwrite: Overwrite = False,
     data_flags: DataFlags,
     connection: Connection,
 ) -> None:
@@ -52,21 +56,22 @@ def command(
 
     with open_job(model_flags, connection) as job:
         from fastnn_client._predictions.output_files import open_writer
-        from fastnn_client._runs.pipeline import Pipeline
+        from fastnn_client._runs.loop import Pace, start_run
         from fastnn_client._runs.prediction import write_predictions
 
-        writer = open_writer(output, resume)
+        writer = open_writer(output, resume, overwrite)
         if output and processor_class(job.task).sent_as == "speak":
             output.parent.mkdir(parents=True, exist_ok=True)  # it will hold a file for each line
         for path in filter(None, {output, writer.lines_path}):
             data_flags.check_destination(path, "--output")
         examples = data_flags.read(job.task, labels=False, keep=keep or ())
+        writer.check(examples, None)  # before a server starts
         processor = job.processor()
-        pipeline = Pipeline(job.client(), processor, **vars(pacing))
+        run = start_run(job.client(), processor, Pace(**vars(pacing)))
         # On one terminal, the bar would be drawn over the lines.
         progress = output is not None or not sys.stdout.isatty()
-        with saying_how_to_resume(writer), writer.writing():
-            write_predictions(pipeline, examples, writer, keep=keep or (), progress=progress)
+        with saying_how_to_resume(writer):
+            write_predictions(run, examples, writer, keep=keep or (), progress=progress)
 
 
 @contextmanager
@@ -75,7 +80,7 @@ def saying_how_to_resume(writer: "LinesWriter | None") -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        if writer and writer.advice:
+        if writer and writer.lines_path and writer.lines_path.is_file():
             echo(f"Stopped. {writer.advice}", err=True)
         raise
 

@@ -10,13 +10,15 @@ from typing import Any, Literal, Union, get_args, get_origin
 from fastnn_client._errors import InputError
 
 
-def read_options(texts: Mapping[str, str], kind: type) -> dict[str, Any]:
+def read_options(texts: Mapping[str, str], kind: type[Any]) -> dict[str, Any]:
     """Each value as JSON where the argument takes that, and else as the text that it is."""
     try:
-        parameters = inspect.signature(kind, eval_str=True).parameters.values()
+        parameters = list(inspect.signature(kind.__init__, eval_str=True).parameters.values())[1:]
     except NameError:  # an annotation that was imported for type checkers alone
-        parameters = inspect.signature(kind).parameters.values()
-    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters)
+        parameters = list(inspect.signature(kind.__init__).parameters.values())[1:]
+    takes_any = kind.__init__ is not object.__init__ and any(
+        one.kind is one.VAR_KEYWORD for one in parameters
+    )
     named = (one for one in parameters if one.kind in (one.KEYWORD_ONLY, one.POSITIONAL_OR_KEYWORD))
     known = {one.name: one.annotation for one in named}
     options = {}
@@ -25,7 +27,7 @@ def read_options(texts: Mapping[str, str], kind: type) -> dict[str, Any]:
         if name not in known and not takes_any:
             listed = ", ".join(one for one in known if known[one] is not Any) or "none"
             raise InputError(f"--option {name}: {kind.__name__} takes {listed}")
-        parsed: Any = {"true": True, "false": False}.get(text.lower(), text)
+        parsed: Any = {"true": True, "false": False}.get(text.strip().lower(), text)
         with suppress(ValueError):
             parsed = json.loads(text)
         wanted = known.get(name, Any)
@@ -34,15 +36,6 @@ def read_options(texts: Mapping[str, str], kind: type) -> dict[str, Any]:
             raise InputError(f"--option {name} takes {_described(wanted)}, not {parsed!r}")
         options[name] = fitting[0]
     return options
-
-
-def construct(kind: type, options: Mapping[str, Any]) -> Any:
-    """A processor that needs no checkpoint."""
-    try:
-        inspect.signature(kind).bind(**options)
-    except TypeError as error:
-        raise InputError(f"{kind.__name__} is {error}: give it with --option NAME=VALUE") from None
-    return kind(**options)
 
 
 def _alternatives(wanted: Any) -> tuple[Any, ...]:

@@ -22,14 +22,15 @@ from fastnn_client._transports.waiting import WorkerPool
 
 Result = TypeVar("Result")
 Work = Callable[[Session, Any, Call, Deadline], Awaitable[Result]]
+Job = Callable[[Deadline], Awaitable[Result]]
 
 _MOST_REQUESTS = 64
 _MOST_STREAMS = 256  # a language model's server joins that many prompts
 
 
 class _Started(NamedTuple):
-    item: Any
-    position: int
+    job: Job[Any]
+    weigh: Callable[[Any], Load]
     generation: int
     concurrency: int
 
@@ -41,7 +42,7 @@ def most_concurrency(session: Session, spec: ModelSpec) -> int:
     return _MOST_STREAMS if spec.decoupled else _MOST_REQUESTS
 
 
-def weigh_reply(batch: Any, outputs: Any) -> Load:
+def _weigh_reply(batch: Any, outputs: Any) -> Load:
     """A batch's load, or a prompt's: a completion's work is its length."""
     if not isinstance(outputs, Outputs):
         return Load(len(outputs.text) + 1, outputs.time_to_first_piece or 0.0)
@@ -49,23 +50,80 @@ def weigh_reply(batch: Any, outputs: Any) -> Load:
     return Load(1, outputs.request_seconds, sum(getattr(value, "nbytes", 0) for value in values))
 
 
+class InFlight(Generic[Result]):
+    """Keeps as many jobs running as its pacer says, and gives their results in order."""
+
+    # The exit handlers have then stopped the pool, and every module's names may be gone.
+    _is_finalizing = staticmethod(sys.is_finalizing)
+
+    def __init__(self, session: Session, pacer: Pacer, timeout: float) -> None:
+        self._session, self._pacer, self._timeout = session, pacer, timeout
+        self._pool_size = pacer.most_concurrency
+        self._pool: WorkerPool[tuple[Result, bool]] | None = None
+        self._started: deque[_Started] = deque()
+        self._next_start = 0.0
+
+    def __len__(self) -> int:
+        return len(self._started)
+
+    @property
+    def has_room(self) -> bool:
+        # Where the pool's size is the limit, one more job waits there for a free worker.
+        concurrency = self._pacer.concurrency
+        return len(self._started) < concurrency + (concurrency == self._pool_size)
+
+    def start(self, job: Job[Result], weigh: Callable[[Result], Load]) -> None:
+        """Start a job. `weigh` tells the pacer what its result amounted to."""
+        pacer, now = self._pacer, monotonic()
+        delay = max(self._next_start - now, 0)
+        self._next_start = now + delay + pacer.interval
+        if self._pool is None:
+            self._pool = self._session.io.pool(self._pool_size, None)
+        self._pool.start(partial(self._run, job, delay))
+        self._started.append(_Started(job, weigh, pacer.generation, pacer.concurrency))
+
+    async def take(self) -> Result:
+        """The result of the oldest job, or its error."""
+        assert self._pool is not None
+        started, began = self._started.popleft(), monotonic()
+        try:
+            result, refused = await self._pool.take()
+        except Unavailable as error:
+            if not (never_ran(error) and self._pacer.too_many(started.concurrency)):
+                raise
+            result, refused = await self._run(started.job, 0, None)
+        now = monotonic()
+        load = started.weigh(result)._replace(refused=refused)
+        self._pacer.record(load, started.generation, now, now - began)
+        return result
+
+    async def run_now(self, job: Job[Result]) -> Result:
+        """Run a job out of turn, in the caller's own thread or task."""
+        return (await self._run(job, 0, None))[0]
+
+    def close(self) -> None:
+        if self._pool is not None and not self._is_finalizing():
+            self._pool.close()
+
+    async def _run(
+        self, job: Job[Result], delay: float, cancellation: Cancellation | None
+    ) -> tuple[Result, bool]:
+        """The result, and whether the server refused a request meanwhile."""
+        session = self._session
+        if delay:
+            await session.io.sleep(delay, cancellation)
+        result = await job(session.deadline(self._timeout, cancellation))
+        return result, False
+
+
 class OrderedMap(Generic[Result]):
     """Runs `work` on each item, with one version of the model.
 
     Args:
         keep: Copies an item, as the source may reuse its buffers.
-        noun: What an error calls an item. With `None`, the caller names it.
+        noun: What an error calls an item.
         concurrency: Left out, it is found from the throughput.
-        weigh: Tells the pacer what an item and its result amounted to.
-        pacer: In place of one that sets the concurrency alone.
-
-    Attributes:
-        item: The item whose result or error `next` gave last.
-        waited: The seconds that `next` has spent waiting for results.
     """
-
-    # The exit handlers have then stopped the pool, and every module's names may be gone.
-    _is_finalizing = staticmethod(sys.is_finalizing)
 
     def __init__(
         self,
@@ -73,14 +131,12 @@ class OrderedMap(Generic[Result]):
         work: Work[Result],
         items: Iterable[Any] | AsyncIterable[Any],
         keep: Callable[[Any], Any],
-        noun: str | None,
+        noun: str,
         call: Call,
         concurrency: int | None,
-        weigh: Callable[[Any, Result], Load] = weigh_reply,
-        pacer: Pacer | None = None,
     ) -> None:
         self._session, self._work, self._keep, self._noun = session, work, keep, noun
-        self._call, self._weigh, self._pacer = call, weigh, pacer
+        self._call = call
         self._given = None if concurrency is None else check_count("concurrency", concurrency, 1)
         if isinstance(items, str | bytes | Mapping):
             raise InputError(
@@ -88,15 +144,12 @@ class OrderedMap(Generic[Result]):
             )
         suspends = isinstance(items, AsyncIterable) and not session.io.blocks
         self._items: Any = aiter(items) if suspends else iter(items)  # type: ignore[arg-type]
-        self._pool: WorkerPool[Result] | None = None
-        self._started: deque[_Started] = deque()
-        self._pool_size = self._pulled = 0
+        self._running: InFlight[Result] | None = None
+        self._pulled = 0
         self._source_error: Exception | None = None
-        self.item: Any = None
-        self.waited = 0.0
 
     async def next(self) -> Result | None:
-        while self._items is not None and not self._is_full():
+        while self._items is not None and (self._running is None or self._running.has_room):
             try:
                 item = self._keep(await self._pull())
             except StopAsyncIteration:
@@ -104,29 +157,21 @@ class OrderedMap(Generic[Result]):
             except Exception as error:  # raised after the results that came before it
                 self._items, self._source_error = None, error
             else:
-                await self._start(item)
-        if self._started:
-            return await self._take()
-        self.item = None
+                if self._running is None:
+                    self._running = await self._begin()
+                job = partial(self._run, item, self._pulled)
+                self._running.start(job, partial(_weigh_reply, item))
+                self._pulled += 1
+        if self._running:
+            return await self._running.take()
         if self._source_error is not None:
             raise self._source_error
         return None
 
-    async def run_now(self, item: Any, index: int = 0) -> Result:
-        """Run one item out of turn."""
-        return await self._run(item, index, None)
-
     def close(self) -> None:
         self._items = None
-        if self._pool is not None and not self._is_finalizing():
-            self._pool.close()
-
-    def _is_full(self) -> bool:
-        # Where the pool's size is the limit, one more item waits there for a free worker.
-        if self._pacer is None:
-            return False
-        pacer = self._pacer
-        return len(self._started) >= pacer.concurrency + (pacer.concurrency == self._pool_size)
+        if self._running is not None:
+            self._running.close()
 
     async def _pull(self) -> Any:
         if not isinstance(self._items, Iterator):
@@ -136,44 +181,19 @@ class OrderedMap(Generic[Result]):
         except StopIteration:
             raise StopAsyncIteration from None
 
-    async def _start(self, item: Any) -> None:
-        if self._pool is None or self._pacer is None:
-            session, deadline = self._session, Deadline(self._call.timeout)
-            version = self._call.version or await session.pin_version(deadline)
-            self._call = self._call._replace(version=version)
-            spec = (session.binder or await session.describe(deadline)).spec
-            first = self._given or default_concurrency(session, spec)
-            most = self._given or most_concurrency(session, spec)
-            self._pacer = self._pacer or Pacer(first, most, self._call.timeout)
-            self._pool_size = self._pacer.most_concurrency
-            self._pool = session.io.pool(self._pool_size, None)
-        pacer = self._pacer
-        self._pool.start(partial(self._run, item, self._pulled))
-        self._started.append(_Started(item, self._pulled, pacer.generation, pacer.concurrency))
-        self._pulled += 1
+    async def _begin(self) -> InFlight[Result]:
+        session, timeout = self._session, self._call.timeout
+        model = await session.pin_model(Deadline(timeout))
+        self._call = self._call.pinned_to(model)
+        first = self._given or default_concurrency(session, model.spec)
+        most = self._given or most_concurrency(session, model.spec)
+        return InFlight(session, Pacer(first, most, timeout), timeout)
 
-    async def _take(self) -> Result:
-        assert self._pool is not None and self._pacer is not None
-        started, began = self._started.popleft(), monotonic()
-        self.item = started.item
-        try:
-            result = await self._pool.take()
-        except Unavailable as error:
-            if not (never_ran(error) and self._pacer.too_many(started.concurrency)):
-                raise
-            result = await self.run_now(started.item, started.position)
-        now = monotonic()
-        self.waited += now - began
-        self._pacer.record(self._weigh(started.item, result), started.generation, now, now - began)
-        return result
-
-    async def _run(self, item: Any, index: int, cancellation: Cancellation | None) -> Result:
-        deadline = self._session.deadline(self._call.timeout, cancellation)
+    async def _run(self, item: Any, index: int, deadline: Deadline) -> Result:
         try:
             return await self._work(self._session, item, self._call, deadline)
         except FastNNError as error:
-            if self._noun:
-                error.args = (f"{self._noun} {index}: {error}",)
+            error.args = (f"{self._noun} {index}: {error}",)
             raise
 
 

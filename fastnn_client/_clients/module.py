@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fastnn_client._errors import FastNNError, InputError
-from fastnn_client._protocol.served_model import served_record
+from fastnn_client._protocol.served_model import ServedModel
 from fastnn_client.processors._table import TASKS, processor_class
 from fastnn_client.processors.losses import CAUSAL_CLASSES
 
@@ -35,11 +35,13 @@ class ServedModule(torch.nn.Module):
         # Holds no numbers. It follows .to(), and answers next(model.parameters()).device.
         self.placeholder = torch.nn.Parameter(torch.empty(0, device=device), requires_grad=False)
         self.config: Any = None
+        self._task: str | None = None
         self._has_warned = False
         with suppress(FastNNError):  # the server need not be up yet, and a call says what is wrong
             from fastnn_client.processors.served_checkpoint import served_config
 
-            self.config = served_config(client)
+            record = ServedModel.of(client).record
+            self._task, self.config = record.task, served_config(record)
             self.main_input_name = next(iter(self._input_names()), "")
             self.__class__ = self._own_class()
 
@@ -107,10 +109,9 @@ class ServedModule(torch.nn.Module):
         labels = ("labels", *_SPAN_LABELS)
         if not isinstance(batch, Mapping) or all(batch.get(name) is None for name in labels):
             return None
-        from fastnn_client.processors.heads import ExportRecipe
+        from fastnn_client.processors.heads import Head
 
-        task = served_record(self.client).task
-        recipe = processor_class(task).export_recipe if task in TASKS else ExportRecipe()
+        recipe = processor_class(self._task).head if self._task in TASKS else Head()
         try:
             batch = _on_cpu(batch)
             loss = recipe.loss(_on_cpu(outputs), batch, self.config)

@@ -5,16 +5,17 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_QUICK_SECONDS = 0.25  # a request that is answered sooner harms nobody by being too large
-_QUICK_CONCURRENCY = 8
+_SLOW_SECONDS = 0.25  # for an answer
 _LARGEST_SCALE = 64
 _LARGEST_REQUEST_BYTES = 16 * 2**20  # with its reply
 _MOST_BYTES_IN_FLIGHT = 128 * 2**20
 _TRIAL_REQUESTS = 6
 _TRIAL_SECONDS = 0.1
 _WORTHWHILE_GAIN = 1.1
+_PLAIN_GAIN = 1.4  # which one round of requests is enough to show
 _HARMLESS_LOSS = 0.97
 _SERVER_BOUND = 0.03  # the share of its time that the caller must wait for a change to matter
+_SLOWDOWN, _RECOVERY = 1.5, 0.99  # of the interval, for a refusal and for an answer
 _FIRST_REST, _BUSY_REST, _LONGEST_REST = 8, 32, 64  # between searches, counted in trials
 
 
@@ -25,15 +26,15 @@ class Load(NamedTuple):
         work: How much it got done, in any unit that holds for the whole run, such as tokens.
         seconds: How long the server took to answer it.
         nbytes: The memory that it and its reply hold.
-        size: How large it was, where 1 is the size at which the run starts.
         could_grow: Whether a higher `scale` would have made it larger.
+        refused: Whether the server first turned it away, as under a rate limit.
     """
 
     work: float
     seconds: float
     nbytes: int = 0
-    size: float = 0.0
     could_grow: bool = False
+    refused: bool = False
 
 
 @dataclass
@@ -71,13 +72,13 @@ class _Trial:
     def took_turns(self) -> bool:
         """Whether a slow server worked through a queue. Replies from afar come in bursts."""
         is_even = self.shortest_gap > 0.4 * self.elapsed / self.requests
-        return is_even and self.slowest > _QUICK_SECONDS
+        return is_even and self.slowest > _SLOW_SECONDS
 
 
 class Pacer:
     """Doubles the request size, then the concurrency, for as long as that raises the throughput.
 
-    It then rests, tries one step down and one up, and rests for longer if nothing changed.
+    It then rests, gives back any step that it can do without, and tries one up again.
 
     Args:
         concurrency: Where to start.
@@ -87,6 +88,7 @@ class Pacer:
 
     Attributes:
         generation: Counts the changes, so that a request tells which setting it was made under.
+        interval: The least seconds between two requests, after the server has refused some.
     """
 
     def __init__(
@@ -97,7 +99,9 @@ class Pacer:
         self._timeout = timeout
         self.generation = 0
         self._trial: _Trial | None = None
-        self._starting = True
+        self.interval = 0.0
+        self._to_beat = math.inf  # the throughput that ends a trial early
+        self._last_reply = self._gap = 0.0
         self._kept: tuple[float, float] | None = None  # while another setting is on trial
         self._search = self._searches()
         next(self._search)
@@ -124,12 +128,20 @@ class Pacer:
     def record(self, load: Load, generation: int, now: float, waited: float) -> None:
         """Take in a reply, in the order of the requests. The caller `waited` so long for it."""
         before = self.scale, self.concurrency
-        if self._starting and load.size:
-            self._leap(load)
-        if generation == self.generation and before == (self.scale, self.concurrency):
+        self._gap += (min(now - self._last_reply, load.seconds) - self._gap) / 8
+        self._last_reply = now
+        self.interval *= _RECOVERY
+        if generation == self.generation:
             self._measure(load, now, waited)
+            if load.refused:
+                self._slow_down()
         if before != (self.scale, self.concurrency):
             self._restart()
+
+    def _slow_down(self) -> None:
+        """Space the requests a little further apart than the server has been answering them."""
+        self.interval = min(max(self.interval, self._gap) * _SLOWDOWN, self._timeout / 8)
+        self._restart()
 
     def too_large(self, size: float) -> None:
         """Stay below the size of a request that failed."""
@@ -144,18 +156,12 @@ class Pacer:
         self._restart()
         return True
 
+    def limit_concurrency(self, most: int) -> None:
+        self._concurrency.limit(most)
+
     def _restart(self) -> None:
         self.generation += 1
         self._trial = None
-
-    def _leap(self, load: Load) -> None:
-        """Skip the trials that a quick server would pass anyway, as a short run cannot wait."""
-        quick = min(_QUICK_SECONDS, self._timeout / (4 * _QUICK_CONCURRENCY))
-        room = min(quick / max(load.seconds, 1e-6), _LARGEST_REQUEST_BYTES / max(load.nbytes, 1))
-        scale = 2 ** math.floor(math.log2(load.size * room))
-        if scale >= 2:
-            for setting, value in (self._scale, scale), (self._concurrency, _QUICK_CONCURRENCY):
-                setting.value = max(setting.value, min(value, setting.most))
 
     def _measure(self, load: Load, now: float, waited: float) -> None:
         trial = self._trial
@@ -172,8 +178,9 @@ class Pacer:
         trial.could_grow |= load.could_grow
         # Replies may come in bursts, so only whole rounds are counted.
         whole_rounds = trial.requests % self.concurrency == 0
-        if whole_rounds and trial.requests >= _TRIAL_REQUESTS and trial.elapsed >= _TRIAL_SECONDS:
-            self._starting = False
+        is_long = trial.requests >= _TRIAL_REQUESTS and trial.elapsed >= _TRIAL_SECONDS
+        is_plain = trial.elapsed >= _TRIAL_SECONDS / 4 and trial.throughput > self._to_beat
+        if whole_rounds and (is_long or is_plain):
             self._trial = _Trial(began=now)
             self._search.send(trial)
 
@@ -198,25 +205,21 @@ class Pacer:
             for _ in range(rest):
                 usual = yield
             rest = min(2 * rest, _LONGEST_REST)
-            usual = yield from self._lower(self._concurrency, usual, _HARMLESS_LOSS)
-            usual = yield from self._lower(self._scale, usual, _WORTHWHILE_GAIN)
+            usual = yield from self._lower(self._concurrency, usual)
+            usual = yield from self._lower(self._scale, usual)
 
     def _raise(self, setting: _Setting, usual: _Trial) -> Generator[None, _Trial, _Trial]:
-        wanted = 2.0
-        while (step := min(wanted, self._room(setting, usual))) >= 1.25:
+        while (step := min(2, self._room(setting, usual))) >= 1.25:
             trial = yield from self._try(setting, step, usual, _WORTHWHILE_GAIN)
             if trial is usual:
                 break
-            wanted = 4 if trial.throughput > 0.85 * step * usual.throughput else 2
             usual = trial
         return usual
 
-    def _lower(
-        self, setting: _Setting, usual: _Trial, needed: float
-    ) -> Generator[None, _Trial, _Trial]:
-        while usual.slowest > _QUICK_SECONDS and setting.value > setting.start:
+    def _lower(self, setting: _Setting, usual: _Trial) -> Generator[None, _Trial, _Trial]:
+        while setting.value > setting.start:
             step = max(0.5, setting.start / setting.value)
-            trial = yield from self._try(setting, step, usual, needed)
+            trial = yield from self._try(setting, step, usual, _HARMLESS_LOSS)
             if trial is usual:
                 break
             usual = trial
@@ -228,8 +231,9 @@ class Pacer:
         """The trial of a new value if that is kept, and else `usual`."""
         self._kept, old = (self.scale, self.concurrency), setting.value
         setting.value = round(old * step)
+        self._to_beat = _PLAIN_GAIN * usual.throughput
         trial = yield
-        self._kept = None
+        self._kept, self._to_beat = None, math.inf
         if trial.throughput >= needed * usual.throughput:
             return trial
         setting.value = min(old, setting.most)
@@ -237,7 +241,8 @@ class Pacer:
 
     def _room(self, setting: _Setting, usual: _Trial) -> float:
         """How many times as high a setting could safely be."""
-        if usual.waited < _SERVER_BOUND * usual.elapsed:
+        # A busy caller gains nothing from a longer queue, but does from fewer requests.
+        if setting is self._concurrency and usual.waited < _SERVER_BOUND * usual.elapsed:
             return 1
         nbytes = max(usual.nbytes, 1)
         limits = [

@@ -26,7 +26,7 @@ from fastnn_client._protocol.served_model import CHECKPOINT_FOLDER, FORMAT_VERSI
 from fastnn_client.processors._table import check_task, processor_class
 from fastnn_client.processors.checkpoints import fetch_without_weights
 from fastnn_client.processors.dummy_inputs import dummy_main_input
-from fastnn_client.processors.heads import ExportRecipe
+from fastnn_client.processors.heads import Head
 
 
 def export_model(
@@ -98,7 +98,7 @@ def export_model(
         raise InputError(f"'{name}' cannot name a model: use letters, digits, '_', '-' and '.'")
     folder = Path(repository).expanduser() / name
     next_version(folder, version)  # refuse before the slow part
-    recipe = processor_class(task).export_recipe if task else ExportRecipe()
+    recipe = processor_class(task).head if task else Head()
     if max_batch_size is None:
         max_batch_size = recipe.max_batch_size
     record = VersionRecord(
@@ -140,7 +140,7 @@ def export_model(
 
 def _flatten(
     model: torch.nn.Module,
-    recipe: ExportRecipe,
+    recipe: Head,
     checkpoint: str | None,
     example: object,
     asked: Sequence[str] | None,

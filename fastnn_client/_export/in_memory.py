@@ -39,7 +39,7 @@ def task_of(model: Any, origin: Origin | None, example: object) -> str | None:
     has_file = origin.has_file if origin else lambda _: False
     facts = CheckpointFacts(type(model).__name__, model.config.to_dict(), has_file)
     for task in tasks_of(facts):
-        recipe = processor_class(task).export_recipe
+        recipe = processor_class(task).head
         if recipe.bundled_model(facts):
             continue
         if example is None and recipe.dummy_inputs is not dummy_tokens:

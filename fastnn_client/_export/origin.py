@@ -53,7 +53,7 @@ class Origin:
             )
         advice = "Load it in Python, and give the model to export_model"
         for task in TASKS:
-            if self.architecture.endswith(processor_class(task).export_recipe.unused_heads):
+            if self.architecture.endswith(processor_class(task).head.unused_heads):
                 advice = f"With --task {task} it is used without its head"
         raise InputError(
             f"{self.checkpoint} is a {self.architecture}, which is not supported: no task is for "
@@ -62,7 +62,7 @@ class Origin:
 
     def bundled_model(self, task: str) -> str | None:
         """The bundled Python model that serves it for a task, where that needs no export."""
-        recipe = processor_class(task).export_recipe
+        recipe = processor_class(task).head
         bundled = recipe.bundled_model(self.facts)
         if bundled and self.config.get("architectures") and not recipe.suits(self.facts):
             raise self._unsupported(task)
@@ -75,13 +75,13 @@ class Origin:
 
     def export_task(self, asked: str | None = None) -> str:
         """The task whose recipe exports it."""
-        if asked in TASKS or (asked and processor_class(asked).export_recipe.auto_class):
+        if asked in TASKS or (asked and processor_class(asked).head.auto_class):
             tasks = [asked]
         else:  # a user's processor with no recipe reads the checkpoint's usual export
             tasks = self.tasks()
         for task in tasks:
             if not (bundled := self.bundled_model(task)):
-                if not processor_class(task).export_recipe.loader(self.facts)[0]:
+                if not processor_class(task).head.loader(self.facts)[0]:
                     raise self._unsupported(task)
                 return task
         raise InputError(
@@ -105,7 +105,7 @@ class Origin:
 
 
 def tasks_of(facts: "CheckpointFacts") -> list[str]:
-    return [task for task in TASKS if processor_class(task).export_recipe.suits(facts)]
+    return [task for task in TASKS if processor_class(task).head.suits(facts)]
 
 
 def plain_name(name: str) -> str:

@@ -19,7 +19,7 @@ def load_model(
     origin = find_origin(checkpoint)
     task = origin.export_task(task)
     model = load_weights(origin, task, trust_remote_code)
-    return processor_class(task).export_recipe.wrap(model, origin.checkpoint).eval()
+    return processor_class(task).head.wrap(model, origin.checkpoint).eval()
 
 
 def load_weights(origin: Origin, task: str, trust_remote_code: bool) -> torch.nn.Module:
@@ -38,7 +38,7 @@ def load_weights(origin: Origin, task: str, trust_remote_code: bool) -> torch.nn
         if reason.startswith("Unrecognized configuration class"):
             reason = f"it is a {origin.architecture}, which is not supported for that task"
         raise InputError(f"{checkpoint} could not be loaded for {task}: {reason}") from error
-    unused = processor_class(task).export_recipe.unused_weights
+    unused = processor_class(task).head.unused_weights
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
         raise InputError(
             f"{checkpoint}, a {origin.architecture}, was not trained for {task}: "
@@ -51,7 +51,7 @@ def load_weights(origin: Origin, task: str, trust_remote_code: bool) -> torch.nn
 def _load(origin: Origin, task: str, trust_remote_code: bool) -> Any:
     import transformers
 
-    loader, options = processor_class(task).export_recipe.loader(origin.facts)
+    loader, options = processor_class(task).head.loader(origin.facts)
     return getattr(transformers, loader).from_pretrained(
         origin.checkpoint,
         revision=origin.commit or "main",

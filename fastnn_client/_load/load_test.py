@@ -14,10 +14,9 @@ from fastnn_client._load.plan import Plan
 from fastnn_client._load.search import meets, search
 from fastnn_client._load.workload import Workload
 from fastnn_client._reports.load_report import Level, LoadReport
-from fastnn_client._runs.pipeline import Pipeline
+from fastnn_client._runs.loop import Pace, require_blocking, start_run
 from fastnn_client._runs.progress import progress_bar
 from fastnn_client._runs.provenance import describe_run
-from fastnn_client._runs.sender import require_blocking
 from fastnn_client.processors.base import Processor
 
 
@@ -57,12 +56,12 @@ def bench(
     require_blocking(client)
     began = datetime.now(timezone.utc)
     with client._with_settings(retries=0) as own:
-        pipeline = Pipeline(own, processor)
-        workload = Workload(pipeline, examples, plan.batch_size)
+        run = start_run(own, processor, Pace())
+        workload = Workload(run, examples, plan.batch_size)
         total = len(plan.concurrencies + plan.rates) or None
         measured = []
         with progress_bar("Load levels", total, progress) as advance, _without_long_collections():
-            levels = Levels(own, pipeline.sender.version, workload, plan.seconds)
+            levels = Levels(own, run.model.model_version, workload, plan.seconds)
             for level in _run(plan, levels):
                 measured.append(level)
                 advance(1)
@@ -74,12 +73,11 @@ def bench(
             examples=workload.examples,
             examples_per_request=plan.batch_size,
             model_name=client.model_name,
-            model_version=pipeline.sender.version,
+            model_version=run.model.model_version,
             protocol=own.client_type,
             task=processor.task,
             run=describe_run(
-                pipeline.sender,
-                processor,
+                run,
                 examples,
                 workload.fingerprint,
                 began,

@@ -8,14 +8,13 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from fastnn_client._errors import InputError
-from fastnn_client._predictions.fingerprints import digest, fingerprinter
-from fastnn_client._runs.batching import nbytes
-from fastnn_client._runs.dispatch import Job, prepare, send
-from fastnn_client._runs.pipeline import Pipeline
+from fastnn_client._predictions.fingerprints import Fingerprints, digest
+from fastnn_client._runs.callers import nbytes
+from fastnn_client._runs.loop import Run
 from fastnn_client._transports.deadline import Cancellation, Deadline
 from fastnn_client._transports.waiting import run_blocking
-from fastnn_client.processors.loading import chunks, iterate
-from fastnn_client.processors.rows import Row
+from fastnn_client.processors.dataset_rows import chunks, iterate
+from fastnn_client.processors.rows import Row, Rows
 from fastnn_client.processors.stages import encode_examples
 
 _log = logging.getLogger("fastnn_client")
@@ -41,12 +40,12 @@ class Workload:
         fingerprint: Their digest.
     """
 
-    def __init__(self, pipeline: Pipeline, examples: Any, batch_size: int) -> None:
-        self._sender, self._processor = pipeline.sender, pipeline.processor
-        self.batch_size, self.sent_as = batch_size, pipeline.processor.sent_as
-        self.timeout = self._sender.call.timeout
-        budget = pipeline.budget
-        self._exact_rows, self._most_rows = budget.exact_rows, budget.exact_rows or budget.most_rows
+    def __init__(self, run: Run, examples: Any, batch_size: int) -> None:
+        self._caller, self._call, self._processor = run.caller, run.sender.call, run.processor
+        self.batch_size, self.sent_as = batch_size, run.processor.sent_as
+        self.timeout = self._call.timeout
+        budget = run.budget
+        self._most_rows = budget.exact_rows or budget.most_rows
         if self.sent_as != "request" and batch_size > 1:
             raise InputError(
                 "this task sends each example as a stream, so the batch size must be 1"
@@ -68,10 +67,9 @@ class Workload:
     def send_next(self, cancellation: Cancellation, on_piece: Callable[[Any], object]) -> Produced:
         """Send one request and wait for all of its answer. Many threads may do so at once."""
         tokens, audio_seconds = 0, 0.0
-        session, call = self._sender.session, self._sender.call
         for job in next(self._requests):
             deadline = Deadline(self.timeout, cancellation)
-            outputs = run_blocking(send(session, job, call, deadline, on_piece)).outputs
+            outputs = run_blocking(self._caller.send(job, self._call, deadline, on_piece)).outputs
             if self.sent_as == "generate":
                 tokens += outputs["completion_tokens"] or 0
             elif self.sent_as == "speak":
@@ -80,21 +78,22 @@ class Workload:
 
     def _encode(self, examples: Any) -> tuple[list[list[Row]], str]:
         encoded: list[list[Row]] = []
-        fingerprint, fingerprints = fingerprinter(self._processor), ""
+        fingerprint, fingerprints = Fingerprints(self._processor), ""
         held, ends = 0, monotonic() + _ENCODING_SECONDS
         for some in chunks(iterate(examples), _ENCODED_TOGETHER):
             if len(encoded) >= _MOST_EXAMPLES or held > _MOST_BYTES or monotonic() > ends:
                 _log.warning("the load test sends only the first %d examples", len(encoded))
                 break
-            own = encode_examples(
+            columns = encode_examples(
                 self._processor, some, range(len(encoded), len(encoded) + len(some))
             )
+            own = [list(columns.rows_of(number)) for number in range(len(columns))]
             held += sum(nbytes(row) for rows in own for row in rows)
             encoded += own
             fingerprints += "".join(map(fingerprint, some))
         return encoded, digest(fingerprints.encode())
 
-    def _jobs(self, rows: Sequence[Row]) -> list[Job]:
+    def _jobs(self, rows: Sequence[Row]) -> list[Any]:
         """One call, unless a long example has more rows than a call takes."""
         most = {"request": self._most_rows, "sequence": len(rows)}.get(self.sent_as, 1)
-        return [prepare(self._processor, own, self._exact_rows) for own in chunks(rows, most)]
+        return [self._caller.prepare(Rows.of(own)) for own in chunks(rows, most)]

@@ -1,16 +1,14 @@
-"""Digests of examples and of settings, by which two runs are known to be the same."""
+"""Digests of examples, by which two runs are known to be on the same data."""
 
 import dataclasses
 import hashlib
-import inspect
-import json
 import marshal
-import math
-import numbers
 import os
 import re
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,129 +16,119 @@ import numpy as np
 import torch
 
 from fastnn_client.processors.base import Processor
-from fastnn_client.processors.served_checkpoint import tokenizer_fingerprint
+from fastnn_client.processors.examples import Place
+from fastnn_client.processors.labels import ClassId
 
-_SAMPLED_VALUES = 2**16  # of a larger array
 _SIMPLE = frozenset({str, int, float, bool, type(None), list})
 _MARSHAL_FORMAT = 2  # the last in which equal values give equal bytes
-_PLACES = ("source", "row_source", "tag_sources")  # where an example lies, not what it is
-_SECRET = re.compile(r"secret|passw|credential|authoriz|(^|_)(key|token|headers)$", re.IGNORECASE)
+_LIKE_A_FILE = re.compile(r"[^\n\0]{1,1000}\.\w{2,5}")
 
 
 def digest(content: bytes) -> str:
     return hashlib.blake2b(content, digest_size=8).hexdigest()
 
 
-def _stand_in(value: Any) -> Any:
-    """What JSON holds in place of a value that it has no form for."""
-    is_array = isinstance(value, np.ndarray | torch.Tensor)
-    if is_array and math.prod(value.shape) > _SAMPLED_VALUES:
-        flat = value.reshape(-1)
-        return [value.shape, flat[:: len(flat) // _SAMPLED_VALUES * 2 + 1]]
-    if isinstance(value, torch.Tensor):
-        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
-    if isinstance(value, np.ndarray | np.generic):
-        if value.dtype.kind not in "biuf" or value.size <= 1:
-            return value.tolist()
-        return [value.shape, zlib.crc32(np.ascontiguousarray(value).data)]
-    if isinstance(value, bytes | bytearray):
-        return [len(value), zlib.crc32(value)]
-    if isinstance(value, Mapping):
-        return dict(value)
-    if dataclasses.is_dataclass(value):
-        return [getattr(value, field.name) for field in dataclasses.fields(value)]
-    if isinstance(value, os.PathLike):
-        return Path(value).name
-    if isinstance(value, set | frozenset):
-        return sorted(map(repr, value))
-    if hasattr(value, "tobytes"):  # a PIL image
-        return value.tobytes()
-    shown = repr(value)
-    return type(value).__name__ if " at 0x" in shown else shown
+def digest_of(value: Any) -> str:
+    """A digest of all of a value's content."""
+    if type(value) is dict and _SIMPLE.issuperset(map(type, value.values())):
+        with suppress(ValueError):  # a list holds other things
+            return digest(marshal.dumps(value, _MARSHAL_FORMAT))
+    return digest(marshal.dumps(_content(value), _MARSHAL_FORMAT))
 
 
-_encode = json.JSONEncoder(default=_stand_in, skipkeys=True, check_circular=False).encode
+class Fingerprints:
+    """Digests a processor's examples. A file counts by its bytes, wherever it lies."""
 
+    def __init__(self, processor: Processor[Any]) -> None:
+        self.processor, columns = processor, processor.file_columns
+        self._roles = columns and {"tokens", *columns.inputs, *columns.instead, *columns.extras}
+        self._files = set(columns.inputs.keys() & {"image"} if columns else ())
+        if columns and columns.suffixes:
+            self._files.add(columns.main)
 
-def _packed(example: Any) -> bytes:
-    """An example's content. JSON would serve for all, but marshal is five times as fast."""
-    is_plain = type(example) is dict and _SIMPLE.issuperset(map(type, example.values()))
-    if isinstance(example, dict) and not (is_plain and example.keys().isdisjoint(_PLACES)):
-        # With a `row_source`, `source` is a column of the user's.
-        places = _PLACES["row_source" in example :]
-        example = {
-            key: value
-            if type(value) in _SIMPLE
-            else int(value)
-            if isinstance(value, int)
-            else _encode(value)
-            for key, value in example.items()
-            if key not in places
-        }
-    try:
-        return (
-            marshal.dumps(example, _MARSHAL_FORMAT)
-            if type(example) is dict
-            else _encode(example).encode()
-        )
-    except ValueError:  # a list that holds other things
-        return _encode(example).encode()
+    def __call__(self, example: Any) -> str:
+        """Of all that the model is given, and all that is scored."""
+        return digest_of(self._without_places(example))
 
+    def of_inputs(self, example: Any) -> str | None:
+        """Of what the model is given alone, where the task says which keys that is."""
+        if not self._roles:
+            return None
+        content = self._without_places(self.processor.as_example(example))
+        return digest_of({key: content[key] for key in sorted(self._roles & content.keys())})
 
-def fingerprinter(processor: Processor[Any] | None) -> Callable[[Any], str]:
-    """Gives a digest of an example's content, the same wherever its files lie."""
-    columns = processor.file_columns if processor else None
-    media = columns.main if columns and columns.suffixes else None
+    def _without_places(self, example: Any) -> Any:
+        if self._files:
+            example = self.processor.as_example(example)
+        if not isinstance(example, dict | Mapping):
+            return self._with_file(example) if isinstance(example, str) else example
+        own = {key: value for key, value in example.items() if type(value) is not Place}
+        own.pop("tag_sources", None)
+        for key in self._files & own.keys():
+            own[key] = _file_content(own[key])
+        if self._roles is None:  # any text of a task of the user's may name a file
+            own |= {key: self._with_file(v) for key, v in own.items() if type(v) is str}
+        return own
 
-    def fingerprint(example: Any) -> str:
-        if media and processor:
-            example = dict(processor.as_example(example))
-            if isinstance(path := example.get(media), str | os.PathLike):
-                example[media] = Path(path).read_bytes() if Path(path).is_file() else None
-        return digest(_packed(example))
-
-    return fingerprint
-
-
-def processor_options(processor: Processor[Any], *, whole: bool = False) -> dict[str, Any]:
-    """The constructor's arguments, as the processor keeps them, without any secret.
-
-    With `whole`, an object such as a tokenizer is there too, as a digest.
-    """
-    kept: dict[str, Any] = {}
-    for name, parameter in inspect.signature(type(processor)).parameters.items():
-        value = getattr(processor, name, getattr(processor, f"_{name}", None))
-        is_keywords = parameter.kind is parameter.VAR_KEYWORD
-        kept |= (
-            (dict(value) if isinstance(value, Mapping) else {}) if is_keywords else {name: value}
-        )
-    options = {}
-    for name, given in kept.items():
-        value = getattr(given, "names", given)  # a model's labels
-        if _is_plain(value) and not (_SECRET.search(name) and isinstance(value, str | Mapping)):
-            options[name] = _without_secrets(json.loads(_encode(value)))
-        elif whole and not _SECRET.search(name):
-            options[name] = digest(_encode(_content(value)).encode())
-    return options
-
-
-def _without_secrets(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {k: _without_secrets(item) for k, item in value.items() if not _SECRET.search(k)}
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, list | tuple | Mapping):
-        return all(map(_is_plain, value.values() if isinstance(value, Mapping) else value))
-    return value is None or isinstance(value, str | numbers.Real)
+    def _with_file(self, text: str) -> Any:
+        is_file = self._roles is None and _LIKE_A_FILE.fullmatch(text) and os.path.isfile(text)  # noqa: PTH113
+        return [Path(text).name, _file_content(text)] if is_file else text
 
 
 def _content(value: Any) -> Any:
-    if hasattr(value, "backend_tokenizer"):
-        return tokenizer_fingerprint(value)
-    if hasattr(value, "to_dict"):
-        return sorted(value.to_dict().items())
-    if isinstance(value, Mapping | list | tuple | bytes | os.PathLike) or hasattr(value, "shape"):
+    """The value in the few types that marshal writes the same way every time."""
+    if type(value) is list or type(value) is tuple:
+        plain = {int, float, str}.issuperset(map(type, value))
+        return value if plain else [_content(item) for item in value]
+    if type(value) in _SIMPLE:
         return value
-    return getattr(value, "__qualname__", type(value).__qualname__)
+    if isinstance(value, ClassId):
+        return [int(value), value.name]
+    if isinstance(value, Mapping):
+        return {str(key): _content(item) for key, item in value.items()}
+    if isinstance(value, torch.Tensor):
+        value = value.to_dense()
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    if isinstance(value, bytes | bytearray | memoryview):
+        return [len(value), zlib.crc32(value)]
+    if isinstance(value, os.PathLike):
+        return [Path(value).name, _file_content(value)]
+    if hasattr(value, "getpalette"):  # a PIL image
+        colours = value.mode, value.getpalette(), repr(value.info.get("transparency"))
+        return [value.size, *colours, *map(_content, (value.tobytes(), value.getexif().tobytes()))]
+    if hasattr(value, "__array__"):
+        array = np.asarray(value)
+        if array.dtype.kind not in "biuf" or array.size <= 1:
+            return _content(array.tolist())
+        return [array.shape, zlib.crc32(np.ascontiguousarray(array).data)]
+    if dataclasses.is_dataclass(value):
+        return [_content(getattr(value, field.name)) for field in dataclasses.fields(value)]
+    if isinstance(value, list | tuple):
+        return _content(list(value))
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    if " at 0x" not in (shown := repr(value)):
+        return shown
+    kept = {k: v for k, v in getattr(value, "__dict__", {}).items() if " at 0x" not in repr(v)}
+    return [type(value).__name__, _content(kept)]
+
+
+def _file_content(value: Any) -> Any:
+    """A digest in place of a file's path. Anything else stays as it is."""
+    if isinstance(value, Mapping) and value.get("bytes") is None and value.get("array") is None:
+        value = value.get("path")
+    with suppress(OSError, ValueError):
+        if isinstance(value, str | os.PathLike) and (path := Path(value)).is_file():
+            state = path.stat()
+            return _file_digest(path, state.st_ino, state.st_size, state.st_ctime_ns)
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+@lru_cache(maxsize=64)
+def _file_digest(path: Path, *state: int) -> list[int]:
+    """Remembered, as many examples may be segments of one long recording."""
+    size = checksum = 0
+    with path.open("rb") as file:
+        for block in iter(partial(file.read, 2**20), b""):
+            size, checksum = size + len(block), zlib.crc32(block, checksum)
+    return [size, checksum]

@@ -1,9 +1,11 @@
 """Writing predictions in the format that the file's name asks for."""
 
+import hashlib
 import json
+import re
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,17 +13,28 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from fastnn_client._errors import FastNNError, InputError, require_extra
+from fastnn_client._predictions.destinations import (
+    OVERWRITE,
+    locked,
+    refuse_input,
+    refuse_unfinished,
+)
 from fastnn_client._predictions.line_files import LineFile
-from fastnn_client._predictions.prediction_lines import Record, encode_lines
-from fastnn_client._predictions.saved import CONTINUES, SavedPredictions
-from fastnn_client.processors.base import Attachment
+from fastnn_client._predictions.prediction_lines import Record, encode_lines, plain
+from fastnn_client._predictions.run_record import RunRecord
+from fastnn_client._predictions.saved import CONTINUES, SavedPredictions, first_record, is_ours
+from fastnn_client.processors.dataset_rows import count
+from fastnn_client.processors.file_hooks import Attachment
 
 _OTHER_FORMATS = (
     ".arrow .bz2 .csv .feather .h5 .html .npz .pickle .pkl .pt .safetensors .tsv .wav .xlsx .xz "
     ".zip .zst"
 )
+_OUR_SUFFIX = re.compile(r"(\.(jsonl?|ndjson|parquet|pq))?(\.gz)?$", re.IGNORECASE)
+_COMPANIONS = (".npy.jsonl", ".partial.jsonl")
 _NPY_HEADER_BYTES = 128
 _ROW_GROUP = 8192
+_RUN, _DATA = b"fastnn_run", b"fastnn_data"  # keys of a Parquet file's metadata
 
 
 class LinesWriter:
@@ -30,6 +43,7 @@ class LinesWriter:
     Args:
         path: The output, or `None` for stdout.
         resume: Whether to keep what the file holds.
+        overwrite: Whether to replace an unfinished run.
 
     Attributes:
         lines_path: The file of lines.
@@ -38,59 +52,102 @@ class LinesWriter:
 
     takes_arrays = False
 
-    def __init__(self, path: Path | None, resume: bool) -> None:
-        self.path = path
-        self.lines_path = lines = path and self._lines_path(path)
+    def __init__(self, path: Path | None, resume: bool, overwrite: bool) -> None:
+        self.path, self._resume, self._overwrite = path, resume, overwrite
+        self.lines_path = path and self._lines_path(path)
         self.saved: SavedPredictions | None = None
-        if resume and lines and lines.is_file():
-            self.saved = SavedPredictions(lines, "resume from")
-        elif resume and path and path.is_file():
-            raise InputError(f"cannot resume {path}: it is finished, or {lines} was deleted")
-        self._lines = LineFile(lines, self.saved.size if self.saved else 0)
-        self._count = self.saved.count if self.saved else 0
+        self._count = 0
         self._run: Mapping[str, Any] = {}
 
-    def begin(self, run: Mapping[str, Any]) -> None:
-        """Say which run this is. The first line records it, and a resumed run must be the same."""
-        self._run = json.loads(json.dumps(run))
-        if self.saved:
-            self.saved.require_run(self._run)
+    def check(self, data: Any, first_example: Any) -> None:
+        """Refuse now what writing would destroy."""
+        for path in filter(None, {self.path, self.lines_path}):
+            refuse_input(path, data, first_example, self._overwrite or self._resume)
+        if not (lines := self.lines_path) or self._overwrite or not lines.is_file():
+            return
+        if lines != self.path and not is_ours(lines):
+            raise InputError(
+                f"{self.path} needs {lines} beside it, which is another file: move it, "
+                f"or replace it with {OVERWRITE}"
+            )
+        if not self._resume:
+            refuse_unfinished(lines, count(data))
+
+    @contextmanager
+    def writing(
+        self, run: RunRecord, data: Any, first_example: Any, *, reads_only: bool = False
+    ) -> Iterator[None]:
+        """Hold the file for this run, and finish it after the block, or else say how to go on."""
+        with locked(self.path) if self.path and not reads_only else nullcontext():
+            self.check(data, first_example)
+            if self._resume:
+                self.saved = self._read_saved()
+            if self.saved:
+                self.saved.require_run(run)
+                self._count = self.saved.count
+            self._run = run.as_saved() if self.path else {}
+            self._lines = LineFile(self.lines_path, self.saved.size if self.saved else 0)
+            try:
+                self._begin()
+                yield
+                if not reads_only:
+                    with self._naming_the_file():
+                        self._finish()
+            except FastNNError as error:
+                if (
+                    self.path
+                    and self._count
+                    and not str(error).startswith(("cannot resume", "cannot make"))
+                ):
+                    error.args = (f"{str(error).rstrip('.')}. {self.advice}",)
+                raise
+            finally:
+                self._close()
 
     def write(self, records: list[Record], arrays: Sequence[Any] = ()) -> None:
         if self.path and not self._count:
             first = records[0]
             mark = {CONTINUES: first.pop(CONTINUES)} if CONTINUES in first else {}
             first |= {"run": self._run, **mark}
-        try:
+        with self._naming_the_file():
             self._write(records, arrays)
-        except OSError as error:
-            if self.path is None:
-                raise
-            raise FastNNError(f"cannot write {self.path}: {error.strerror or error}") from error
         self._count += len(records)
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        """Finish the file after the block. If that fails, say how to go on."""
-        try:
-            yield
-        except FastNNError as error:
-            if self.advice and not str(error).startswith("cannot resume"):
-                error.args = (f"{str(error).rstrip('.')}. {self.advice}",)
-            raise
-        finally:
-            self._close()
-        self._finish()
+    def saved_values(self, index: int, lines: list[Record]) -> list[Record]:
+        """A saved example's result, in the form in which `says_the_same` compares it."""
+        return lines
+
+    def finished_with(self) -> tuple[Record, str] | None:
+        """The run and the digest of the data, of a file to resume that can take no more lines."""
+        return None
 
     @property
     def advice(self) -> str:
-        """How to go on, if there is anything to go on from."""
-        if not (self.path and self._count):
-            return ""
+        """How to go on from the file."""
         return f"To go on from {self.lines_path}, run again with --resume (resume=True)"
 
     def _lines_path(self, path: Path) -> Path:
         return path
+
+    def _read_saved(self) -> SavedPredictions | None:
+        assert self.path and self.lines_path
+        if self.lines_path.is_file():
+            return SavedPredictions(self.lines_path, "resume from")
+        if self.path.is_file():
+            raise InputError(f"cannot resume {self.path}: {self.lines_path} is missing")
+        return None
+
+    def _begin(self) -> None:
+        pass
+
+    @contextmanager
+    def _naming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if self.path is None:
+                raise
+            raise FastNNError(f"cannot write {self.path}: {error.strerror or error}") from error
 
     def _write(self, records: list[Record], arrays: Sequence[Any]) -> None:
         for number, record in enumerate(records, self._count + 1):
@@ -101,7 +158,12 @@ class LinesWriter:
     def _save_attachments(self, record: Record, number: int) -> None:
         if self.path is None:
             raise InputError("this task writes a file for each example: name a manifest with -o")
-        folder = self.path.with_name(f"{self.path.name.partition('.')[0]}_files")
+        folder = self.path.with_name(f"{_OUR_SUFFIX.sub('', self.path.name)}_files")
+        if number == 1 and folder.is_dir() and any(folder.iterdir()) and not self._owns(folder):
+            raise InputError(
+                f"{folder} holds the files of another run: choose another name, "
+                f"or replace them with {OVERWRITE}"
+            )
         folder.mkdir(exist_ok=True)
         attached = [key for key, value in record.items() if isinstance(value, Attachment)]
         for place, key in enumerate(attached):
@@ -109,11 +171,23 @@ class LinesWriter:
             (folder / name).write_bytes(record[key].content)
             record[key] = f"{folder.name}/{name}"
 
+    def _owns(self, folder: Path) -> bool:
+        """Whether the files there are those of the run that this one replaces."""
+        assert self.path and self.lines_path
+        if self._overwrite or (self._resume and self.lines_path.is_file()):
+            return True
+        values = self._earlier_record().values()
+        return any(isinstance(own, str) and own.startswith(f"{folder.name}/") for own in values)
+
+    def _earlier_record(self) -> Record:
+        assert self.lines_path
+        return first_record(self.lines_path) if self.lines_path.is_file() else {}
+
     def _close(self) -> None:
         self._lines.close()
 
     def _finish(self) -> None:
-        pass
+        self._lines.finish()
 
 
 class _NpyWriter(LinesWriter):
@@ -125,8 +199,11 @@ class _NpyWriter(LinesWriter):
     def _lines_path(self, path: Path) -> Path:
         return path.with_name(f"{path.name}.jsonl")
 
-    def begin(self, run: Mapping[str, Any]) -> None:
-        super().begin(run)
+    def saved_values(self, index: int, lines: list[Record]) -> list[Record]:
+        assert self.path
+        return [{"array": plain(np.load(self.path, mmap_mode="r")[index])}]
+
+    def _begin(self) -> None:
         if self.saved and self._count and self.path:
             try:
                 held = np.load(self.path, mmap_mode="r")
@@ -135,8 +212,9 @@ class _NpyWriter(LinesWriter):
             if len(held) < self._count or held.offset != _NPY_HEADER_BYTES:
                 raise self.saved.refusal(f"{self.path} is not the array that it describes")
             self._row = held.dtype, held.shape[1:]
+            del held  # Windows cuts no file that is mapped
             self._file = self.path.open("r+b")
-            self._append(held[:0])
+            self._append(np.empty(0))
 
     def _write(self, records: list[Record], arrays: Sequence[Any]) -> None:
         assert self.path is not None
@@ -178,38 +256,70 @@ class _ParquetWriter(LinesWriter):
     def _lines_path(self, path: Path) -> Path:
         return path.with_name(f"{path.name}.partial.jsonl")
 
+    def finished_with(self) -> tuple[Record, str] | None:
+        assert self.lines_path
+        if self._resume and not self.lines_path.is_file() and _RUN in (saved := self._metadata()):
+            return json.loads(saved[_RUN]), saved[_DATA].decode()
+        return None
+
+    def _metadata(self) -> Mapping[bytes, bytes]:
+        import pyarrow.parquet
+
+        with suppress(pyarrow.ArrowException, OSError):
+            return pyarrow.parquet.read_metadata(self.path).metadata or {}
+        return {}
+
+    def _earlier_record(self) -> Record:
+        import pyarrow.parquet
+
+        if _RUN not in self._metadata():
+            return super()._earlier_record()
+        return dict(next(pyarrow.parquet.ParquetFile(self.path).iter_batches(1)).to_pylist()[0])
+
     def _finish(self) -> None:
         import pyarrow
         import pyarrow.parquet
 
         lines = self.lines_path
         assert self.path and lines
+        self._close()
         try:
-            schemas = (pyarrow.schema(pyarrow.array(some).type) for some in _row_groups(lines))
+            schemas = (pyarrow.schema(pyarrow.array(some).type) for some, _ in _row_groups(lines))
             schema = pyarrow.unify_schemas(list(schemas), promote_options="permissive")
             with pyarrow.parquet.ParquetWriter(self.path, schema) as file:
-                for some in _row_groups(lines):
+                data = hashlib.blake2b(digest_size=8)
+                for some, own in _row_groups(lines):
                     file.write_table(pyarrow.Table.from_pylist(some, schema))
+                    data.update(own.encode())
+                run = json.dumps(first_record(lines)["run"])
+                file.add_key_value_metadata({_RUN: run, _DATA: data.hexdigest()})
         except (pyarrow.ArrowException, OSError, OverflowError) as error:
             raise FastNNError(
-                f"cannot write {self.path}: {error}. The predictions are whole in {lines}"
+                f"cannot make {self.path}: {error}. The predictions are whole in {lines}"
             ) from error
         lines.unlink()
 
 
-def _row_groups(path: Path) -> Iterator[list[Record]]:
+def _row_groups(path: Path) -> Iterator[tuple[list[Record], str]]:
+    """Rows, and their fingerprints in turn."""
     with path.open("rb") as file:
         while records := [json.loads(line) for line in islice(file, _ROW_GROUP)]:
             for record in records:
-                del record["fingerprint"]
                 record.pop("run", None)
-            yield records
+                record.pop("input_fingerprint", None)
+            yield records, "".join(record.pop("fingerprint") for record in records)
 
 
-def open_writer(path: Path | None, resume: bool, *, lines_only: bool = False) -> LinesWriter:
+def open_writer(
+    path: Path | None, resume: bool, overwrite: bool, *, lines_only: bool = False
+) -> LinesWriter:
     """The writer for the file's name. Nothing is written yet."""
     if resume and path is None:
         raise InputError("resuming needs the file of predictions to go on from")
+    if resume and overwrite:
+        raise InputError("--resume keeps what the file holds and --overwrite drops it: choose one")
+    if path and path.name.lower().endswith(_COMPANIONS):
+        raise InputError(f"a name such as {path.name} is for the lines beside an array or a table")
     suffixes = [suffix.lower() for suffix in path.suffixes[-2:]] if path else []
     packed = suffixes[-1:] == [".gz"]
     suffix = "".join(suffixes[:-1] if packed else suffixes[-1:])
@@ -219,4 +329,4 @@ def open_writer(path: Path | None, resume: bool, *, lines_only: bool = False) ->
         raise InputError(f"cannot write predictions as {''.join(suffixes)}: name a {formats} file")
     if kinds.get(suffix) is _ParquetWriter:
         require_extra("parquet", "Writing Parquet", "pyarrow")
-    return kinds.get(suffix, LinesWriter)(path, resume)
+    return kinds.get(suffix, LinesWriter)(path, resume, overwrite)

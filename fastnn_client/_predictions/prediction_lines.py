@@ -12,14 +12,16 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from fastnn_client._errors import InputError
-from fastnn_client.processors.base import Attachment, Processor
+from fastnn_client.processors.base import Processor
+from fastnn_client.processors.file_hooks import Attachment
 
 Record = dict[str, Any]
 
 # JSON allows these raw, but line readers split at some and terminals obey others.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029]")
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
-_RESERVED = ("fingerprint", "run")
+_ROUNDING = 2e-3
+_RESERVED = ("fingerprint", "input_fingerprint", "run", "truncated")
 
 
 def identify(example: Any, index: int) -> Record:
@@ -41,11 +43,25 @@ def prediction_record(processor: Processor[Any], example: Any, index: int, resul
     return record
 
 
-def keep_columns(record: Record, kept: Mapping[str, Any], inputs: Collection[str]) -> None:
-    """Add columns of the input. One with the name of a result's key becomes `input_NAME`."""
+def without_name(record: Record) -> Record:
+    """A line without the place of its example, which changes when the file moves."""
+    return {key: value for key, value in record.items() if key not in ("source", "image", "audio")}
+
+
+def keep_columns(record: Record, kept: Mapping[str, Any], echoed: Collection[str]) -> None:
+    """Add columns of the input. One with the name of a result's key becomes `input_NAME`.
+
+    `echoed` are the keys in which the line only repeats its example.
+    """
     for name, value in plain(kept, exact=True).items():
-        taken = name in _RESERVED or (name in record and name not in inputs)
-        record[f"input_{name}" if taken else name] = value
+        key = name
+        while (
+            key in _RESERVED
+            or (key in record and key not in echoed)
+            or (key != name and key in kept)
+        ):
+            key = f"input_{key}"
+        record[key] = value
 
 
 def encode_lines(records: list[Record]) -> bytes:
@@ -74,3 +90,16 @@ def plain(value: Any, *, exact: bool = False) -> Any:
     if " at 0x" in (shown := str(value)):
         raise InputError(f"a {type(value).__name__} has no form in JSON: define prediction_fields")
     return shown
+
+
+def says_the_same(ours: Any, theirs: Any) -> bool:
+    """Whether two lines' values agree, apart from what another batch or GPU may change."""
+    if isinstance(ours, Attachment):
+        return True
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return all(says_the_same(ours[key], theirs[key]) for key in ours.keys() & theirs.keys())
+    if isinstance(ours, list) and isinstance(theirs, list):
+        return len(ours) == len(theirs) and all(map(says_the_same, ours, theirs))
+    if isinstance(ours, float) and isinstance(theirs, float | int):
+        return math.isclose(ours, theirs, rel_tol=_ROUNDING, abs_tol=_ROUNDING)
+    return bool(ours == theirs)

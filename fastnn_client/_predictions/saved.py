@@ -3,14 +3,18 @@
 import json
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from fastnn_client._errors import InputError
-from fastnn_client._predictions.line_files import whole_lines
+from fastnn_client._predictions.fingerprints import Fingerprints
+from fastnn_client._predictions.fingerprints_format_1 import fingerprint_format_1
+from fastnn_client._predictions.line_files import first_line, whole_lines
 from fastnn_client._predictions.prediction_lines import Record
+from fastnn_client._predictions.run_record import FINGERPRINTS, RunRecord
+from fastnn_client.processors.examples import name_example
 
 CONTINUES = "batch_continues"  # the last key of every line of a DataLoader's batch but its last
 _CONTINUED = f'"{CONTINUES}": true}}'.encode()
@@ -41,12 +45,23 @@ class SavedPredictions:
         self.run: Mapping[str, Any] = first.get("run") or {}
         if not isinstance(self.run, dict):
             self.run = {}
+        if not self.count and not is_ours(path):
+            raise self.refusal("it is no file of predictions")
 
-    def take(self, position: int, fingerprint: str | None, name: str) -> list[Record]:
+    def take(self, position: int) -> list[Record]:
         """The lines at a position below `count`. Positions must rise."""
         records = next(islice(self._units, position - self._position, None))
         self._position = position + 1
-        if fingerprint and records[0].get("fingerprint") != fingerprint:
+        return records
+
+    def take_for(self, fingerprints: Fingerprints, index: int, example: Any) -> list[Record]:
+        """As `take`, for lines that must have been made from this example."""
+        records = self.take(index)
+        saved, is_old = records[0].get("fingerprint"), FINGERPRINTS not in self.run
+        if saved != fingerprints(example) and not (
+            is_old and saved == fingerprint_format_1(fingerprints.processor, example)
+        ):
+            name = name_example(example, index)
             raise self.refusal(f"it was made from other data or labels: {name} differs")
         return records
 
@@ -60,14 +75,14 @@ class SavedPredictions:
         except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
             raise self.refusal(f"the line of {name} cannot be read: {error!r}") from error
 
-    def require_run(self, run: Mapping[str, Any]) -> None:
+    def require_run(self, run: RunRecord) -> None:
         """Refuse lines that another model, version or set of options made."""
         if self.count and not self.run:
             raise self.refusal("its first line does not say which model and options made it")
-        ours, theirs = _flat(run), _flat(self.run)
-        differing = [key for key in {**theirs, **ours} if ours.get(key) != theirs.get(key)]
-        if self.count and differing:
-            changes = (f"{k} {theirs.get(k)!r:.60}, not {ours.get(k)!r:.60}" for k in differing)
+        if self.count and (differing := run.differences(self.run)):
+            changes = (
+                f"{key} {old!r:.60}, not {new!r:.60}" for key, (old, new) in differing.items()
+            )
             advice = ". Name that version with --model-version" * ("version" in differing)
             raise self.refusal(f"it was made with {'; '.join(changes)}{advice}")
 
@@ -93,6 +108,16 @@ class SavedPredictions:
                 unit = []
 
 
-def _flat(run: Mapping[str, Any]) -> dict[str, Any]:
-    options = run.get("options") or {}
-    return {**run, "options": None, **{f"option {name}": v for name, v in options.items()}}
+def first_record(path: Path) -> Record:
+    """The file's first line, if that is a JSON object."""
+    with suppress(ValueError, AttributeError, RecursionError):
+        return dict(json.loads(first_line(path)).items())
+    return {}
+
+
+def is_ours(path: Path) -> bool:
+    """Whether a run wrote it, even if it was killed within the first line."""
+    line = first_line(path)
+    if record := first_record(path):
+        return "fingerprint" in record and "run" in record
+    return not line.endswith(b"\n") and b'{"'.startswith(line[:2])

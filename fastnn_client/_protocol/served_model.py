@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from fastnn_client._errors import InputError
 from fastnn_client._protocol.spec import ModelSpec, TensorSpec
@@ -23,7 +23,13 @@ FORMAT_VERSION = 2
 RECORD_FILE = "fastnn.json"  # in the version's folder
 CHECKPOINT_FOLDER = "checkpoint"  # beside it: the checkpoint without its weights
 
-_SETTINGS_FILE = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*\.json")
+# The names come from a server, and files are written under them. Others, such as a tokenizer's
+# config, could name any file on this disk.
+_MODULE_FOLDER = r"\w[\w.-]*"
+_SETTINGS_FILE = re.compile(
+    rf"({_MODULE_FOLDER}/)?config\.json|modules\.json|config_sentence_transformers\.json"
+    r"|(preprocessor|processor|sentence_bert)_config\.json"
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,11 @@ class VersionRecord:
         config: Mapping[str, Any] = self.settings.get("config.json", {})
         return config
 
+    @cached_property
+    def labels(self) -> tuple[str, ...] | None:
+        """The names of its labels, by id, if it has more than `LABEL_0`."""
+        return label_names(self.config)
+
     def find_files(self) -> Path | None:
         """Its checkpoint's files, unless their folder is gone or holds another export by now."""
         if not self.folder:
@@ -71,7 +82,7 @@ class VersionRecord:
         return files if is_whole and found == replace(self, folder=None) else None
 
     def to_json(self) -> str:
-        values = {name: value for name, value in vars(self).items() if value}
+        values = {one.name: value for one in fields(self) if (value := getattr(self, one.name))}
         return json.dumps(values, separators=(",", ":"))
 
     @classmethod
@@ -85,12 +96,14 @@ class VersionRecord:
                 if not isinstance(value, kinds.get(name, str)):
                     raise ValueError(f"its {name} is a {type(value).__name__}")
             record = cls(**values)
-            # The names come from a server, and files are written under them.
             if not all(map(_SETTINGS_FILE.fullmatch, record.settings)):
                 raise ValueError("its settings are not named as a checkpoint's JSON files")
+            paths = (module.get("path") for module in record.settings.get("modules.json", ()))
+            if not all(re.fullmatch(f"({_MODULE_FOLDER})?", path or "") for path in paths):
+                raise ValueError("one of its modules lies outside the checkpoint")
             if not isinstance(record.config, dict):
                 raise ValueError("its config.json is no object")
-        except (ValueError, AttributeError, RecursionError) as error:
+        except (ValueError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(f"{where} is damaged ({error}): export the model again") from None
         return record
 
@@ -127,6 +140,12 @@ class ServedModel:
         return read_record(self.spec.parameters, self.model_version)
 
     @cached_property
+    def config(self) -> Mapping[str, Any]:
+        """Its checkpoint's `config.json`, if it records one, with the class that was exported."""
+        exported = {"architectures": [self.record.architecture]} if self.record.architecture else {}
+        return {**self.record.config, **exported}
+
+    @cached_property
     def inputs(self) -> Mapping[str, TensorSpec]:
         """Its inputs, by your names for them."""
         return _by_our_names(self.spec.inputs, self.input_names)
@@ -144,17 +163,6 @@ def _by_our_names(
     return {ours.get(tensor.name, tensor.name): tensor for tensor in tensors}
 
 
-class Versioned(Protocol):
-    @property
-    def spec(self) -> ModelSpec: ...
-
-
-def served_record(client: Versioned) -> VersionRecord:
-    """The record of the client's `model_version`, else of the version that the server picks."""
-    version = getattr(client, "model_version", "") or "".join(client.spec.versions[-1:])
-    return read_record(client.spec.parameters, version)
-
-
 def read_record(parameters: Mapping[str, str], version: str | int) -> VersionRecord:
     """A version's own record, or else what the config says of the model as a whole."""
     if text := parameters.get(key := f"{VERSION_PARAMETER_PREFIX}{version}"):
@@ -165,3 +173,11 @@ def read_record(parameters: Mapping[str, str], version: str | int) -> VersionRec
         task=parameters.get(TASK_PARAMETER),
         checkpoint=parameters.get(CHECKPOINT_PARAMETER),
     )
+
+
+def label_names(config: Mapping[str, Any]) -> tuple[str, ...] | None:
+    """The names in a checkpoint's config, by id, if it has more than `LABEL_0`."""
+    by_id = {int(number): str(name) for number, name in (config.get("id2label") or {}).items()}
+    if all(name == f"LABEL_{number}" for number, name in by_id.items()):
+        return None
+    return tuple(by_id.get(number, f"LABEL_{number}") for number in range(max(by_id) + 1))

@@ -1,9 +1,7 @@
 """Whether a served model matches a local one."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
-from itertools import chain
 from typing import Any
 
 import torch
@@ -11,40 +9,45 @@ from torch.utils.data import Dataset
 
 from fastnn_client._clients.blocking import FastNNClient
 from fastnn_client._errors import InputError
+from fastnn_client._protocol.served_model import ServedModel
 from fastnn_client._reports.report import Comparison
-from fastnn_client._runs.pipeline import Pipeline
+from fastnn_client._runs.loop import Pace, Run, each_block
 from fastnn_client._runs.progress import estimate, progress_bar
 from fastnn_client._runs.sharding import numbered
 from fastnn_client.processors.base import Processor
-from fastnn_client.processors.rows import Batch, Row, has_token_axis
+from fastnn_client.processors.batches import Batch
+from fastnn_client.processors.building import fit_processor
+from fastnn_client.processors.outputs import has_token_axis, largest_difference
+from fastnn_client.processors.rows import Row
 
 
-class _SideBySide(Pipeline):
+class _SideBySide(Run):
     """Runs each batch through the local module too. A result says whether the two agree."""
 
     module: torch.nn.Module
-    inputs: set[str]
     max_difference = 0.0
 
-    def split(self, outputs: Mapping[str, Any], batch: Batch) -> Sequence[Any]:
+    def decode_rows(self, outputs: Mapping[str, Any], rows: Sequence[Row]) -> Sequence[Any]:
+        batch = self.processor.collate(rows)
         local = self._run_locally(batch, list(outputs))
         mask = batch.get("attention_mask")
         for name, value in local.items():
             difference = _largest_difference(name, outputs[name], value, mask)
             self.max_difference = max(self.max_difference, difference)
         served = {name: outputs[name] for name in local}
-        return list(zip(super().split(served, batch), super().split(local, batch), strict=True))
+        return list(
+            zip(super().decode_rows(served, rows), super().decode_rows(local, rows), strict=True)
+        )
 
-    def join(self, parts: Sequence[Any], rows: Sequence[Row]) -> bool:
+    def decode_example(self, parts: Sequence[Any], rows: Sequence[Row]) -> bool:
         served, local = zip(*parts, strict=True)
-        results = super().join(served, rows), super().join(local, rows)
+        results = super().decode_example(served, rows), super().decode_example(local, rows)
         return self.processor.same_prediction(*results)
 
     def _run_locally(self, batch: Batch, names: list[str]) -> dict[str, torch.Tensor]:
         """The module's outputs, under the names of the served model's."""
         device = next((p.device for p in self.module.parameters()), torch.device("cpu"))
-        taken = self.inputs
-        inputs = {name: batch[name].to(device) for name in batch if name in taken}
+        inputs = {name: batch[name].to(device) for name in batch if name in self.model.inputs}
         with torch.inference_mode():
             # A plain module calls its one argument what it likes.
             given = self.module(*inputs.values()) if len(inputs) == 1 else self.module(**inputs)
@@ -67,11 +70,9 @@ def _largest_difference(name: str, served: torch.Tensor, local: torch.Tensor, ma
             f"output {name!r} has shape {list(served.shape)} from the served model, "
             f"but {list(local.shape)} from the local one"
         )
-    served, local = served.cpu().double(), local.double()
-    gaps = torch.where(served == local, 0, served - local).abs().nan_to_num(math.inf, math.inf)
     if mask is not None and len(served) and has_token_axis(name, served[0], mask.shape[1]):
-        gaps = gaps[mask.bool()]  # what a model says about padding is never used
-    return float(gaps.max()) if gaps.numel() else 0.0
+        served, local = served.cpu()[mask.bool()], local[mask.bool()]  # padding is never used
+    return largest_difference({name: served}, {name: local}) or 0.0
 
 
 def compare(
@@ -89,10 +90,10 @@ def compare(
     The module runs in evaluation mode, and gets its modes back. The other arguments are as for
     `predict`.
     """
-    pipeline = _SideBySide(client, processor, concurrency=concurrency, batch_tokens=batch_tokens)
-    pipeline.module = local_module
-    ours = {theirs: name for name, theirs in client.input_names.items()}
-    pipeline.inputs = {ours.get(tensor.name, tensor.name) for tensor in client.spec.inputs}
+    model = ServedModel.of(client)
+    fitted, pace = fit_processor(processor, client, model), Pace(concurrency, batch_tokens)
+    run = _SideBySide(client, client._blocking_session(), model, fitted, pace, {})
+    run.module, run.joins_rows = local_module, True
     examples = processor.as_examples(examples)
     training = [module for module in local_module.modules() if module.training]
     local_module.eval()
@@ -100,15 +101,16 @@ def compare(
     try:
         with (
             progress_bar("Comparing", estimate(examples), progress) as advance,
-            closing(pipeline.run(numbered(examples), advance)) as blocks,
+            closing(each_block(run.blocks(numbered(examples)))) as blocks,
         ):
-            for item in chain.from_iterable(blocks):
-                seen, equal = seen + 1, equal + item.result
+            for block in blocks:
+                advance(block.answered)
+                seen, equal = seen + len(block.results), equal + sum(block.results)
     finally:
         for module in training:
             module.training = True
     if not seen:
         raise InputError("there are no examples to compare on")
     return Comparison(
-        examples=seen, max_difference=pipeline.max_difference, equal_predictions=100 * equal / seen
+        examples=seen, max_difference=run.max_difference, equal_predictions=100 * equal / seen
     )

@@ -1,79 +1,95 @@
 """Scoring the batches of the caller's own DataLoader."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import closing
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from typing_extensions import Self
 
-from fastnn_client._binding.containers import snapshot
-from fastnn_client._clients.blocking import FastNNClient
+from fastnn_client._binding.containers import snapshot, unpack
 from fastnn_client._errors import InputError
 from fastnn_client._predictions import typed_json
-from fastnn_client._predictions.fingerprints import fingerprinter
 from fastnn_client._predictions.prediction_lines import Record, plain
 from fastnn_client._predictions.saved import CONTINUES
-from fastnn_client._protocol.served_model import served_record
-from fastnn_client._runs.dispatch import Job
-from fastnn_client._runs.outcomes import Outcome, scoring_fields
-from fastnn_client._runs.pipeline import Numbered
-from fastnn_client._runs.sender import Sender, pin_version
+from fastnn_client._protocol.served_model import ServedModel
+from fastnn_client._runs.outcomes import Outcome, Scorer, scoring_fields
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.tensors import TensorScores, is_classification
-from fastnn_client.processors.classification import judge_logits
+from fastnn_client.processors.base import Processor
+from fastnn_client.processors.classification import judge_row
 from fastnn_client.processors.examples import LABEL_KEYS
+from fastnn_client.processors.outputs import largest_difference, same_outputs
+from fastnn_client.processors.rows import Row
 from fastnn_client.processors.text.next_token import NextToken
 
-_REQUESTS_AT_FIRST = 4
 
+class LoaderBatches(Processor[Any]):
+    """The processor whose example is a whole batch. A result is the output that is scored."""
 
-class _Note(NamedTuple):
-    """What stays here while a batch is at the server."""
+    sent_as = "batch"  # type: ignore[assignment]
+    _next_token: NextToken
 
-    number: int
-    target: Any
-    fingerprint: str
-    input_ids: Any = None
+    def for_model(self, client: Any) -> Self:
+        fitted = super().for_model(model := ServedModel.of(client))
+        fitted._next_token = NextToken(model.record.architecture)
+        return fitted
 
-    @property
-    def rows(self) -> int:
-        return (
-            len(self.target) if getattr(self.target, "ndim", hasattr(self.target, "__len__")) else 1
-        )
+    def as_examples(self, examples: Any) -> Any:
+        if isinstance(examples, str | bytes | Mapping):
+            raise InputError(f"expected batches or a processor, not {type(examples).__name__}")
+        return examples
 
+    def encode(self, example: Any) -> Row:
+        inputs, target = _separate(example)
+        rows = len(target) if getattr(target, "ndim", hasattr(target, "__len__")) else 1
+        return Row({"batch": snapshot(inputs)}, context=rows)
 
-class BatchScorer:
-    """Sends batches as they are, and scores one output."""
+    def decode(self, outputs: Sequence[Mapping[str, Any]], rows: Sequence[Row]) -> Any:
+        (output,) = outputs[0].values()
+        return output
 
-    processor = None
+    def target(self, example: Any) -> Any:
+        return _separate(example)[1]
 
-    def __init__(self, client: FastNNClient, concurrency: int | None, output: str | None) -> None:
-        outputs = [output or _only_output(client)]
-        self.sender = Sender(
-            client, pin_version(client), concurrency, outputs, least=_REQUESTS_AT_FIRST
-        )
-        self._next_token = NextToken(served_record(client).architecture)
-        self._fingerprint = fingerprinter(None)
+    def aligned(self, batch: Any, output: Any, target: Any) -> tuple[Any, Any]:
+        """The output and the target, shifted against each other for a causal model."""
+        inputs = unpack(_separate(batch)[0])
+        ids = inputs[0] if isinstance(inputs, tuple) else inputs.get("input_ids")
+        is_ids = isinstance(ids, torch.Tensor) and not ids.is_floating_point()
+        return self._next_token.align(ids if is_ids else None, output, target)
 
-    def default_metrics(self) -> Mapping[str, Metric]:
+    def default_metrics(self) -> dict[str, Metric]:
         return {"scores": TensorScores()}
 
-    def outcomes(
-        self, data: Numbered, advance: Callable[[int], None], saving: bool
-    ) -> Generator[list[Outcome], None, None]:
-        jobs = (self._job(number, batch) for number, batch in data)
-        with closing(self.sender.send(jobs, lambda job: f"batch {job.note.number} failed")) as done:
-            for job, answer in done:
-                (output,) = answer.outputs.values()
-                output, target = self._next_token.align(job.note.input_ids, output, job.note.target)
-                outcome = _outcome(job.note._replace(target=target), output)
-                outcome.lines = _lines(job.note.number, outcome) if saving else ()
-                advance(1)
-                yield [outcome]
+    def same_prediction(self, first: Any, second: Any) -> bool:
+        return same_outputs({"logits": first}, {"logits": second})
 
-    def identify(self, index: int, example: Any) -> tuple[str, str]:
-        return self._fingerprint(example), f"batch {index}"
+    def distance(self, first: Any, second: Any) -> float | None:
+        return largest_difference({"": first}, {"": second})
+
+
+class BatchScorer(Scorer):
+    """Gives an outcome for each batch, with a verdict and a line for each of its rows."""
+
+    processor: LoaderBatches
+
+    def judged(self, index: int, example: Any, result: Any, target: Any) -> Outcome:
+        return self._outcome(index, example, *self.processor.aligned(example, result, target))
+
+    def lines(self, index: int, example: Any, outcome: Outcome) -> list[Record]:
+        """A line for each row, or one for the batch if its target is not made of rows."""
+        output, target, rows = outcome.prediction, outcome.target, outcome.examples
+        if not (isinstance(target, torch.Tensor | list | tuple) and len(target) == rows):
+            return [{"source": f"batch {index}", **scoring_fields(outcome, None)}]
+        lines = []
+        for row in range(rows):
+            own = Outcome(output[row : row + 1], target[row : row + 1], outcome.fingerprint)
+            verdict = outcome.verdicts[row][1] if outcome.verdicts else None
+            line = {"source": f"batch {index}, row {row}", "prediction": plain(output[row])}
+            line |= scoring_fields(own, verdict) | {"expected": plain(target[row])}
+            lines.append(line | ({CONTINUES: True} if row + 1 < rows else {}))
+        return lines
 
     def restore(self, index: int, example: Any, lines: list[Record]) -> Outcome:
         rows = [typed_json.load(line["exact"]["result"]) for line in lines]
@@ -82,69 +98,39 @@ class BatchScorer:
         target = targets[0]
         if len(lines) > 1:
             target = torch.cat(targets) if torch.is_tensor(target) else sum(targets[1:], target)
-        return _outcome(_Note(index, target, lines[0]["fingerprint"]), output)
+        return self._outcome(index, example, output, target)
 
-    def metric_inputs(self, outcomes: Sequence[Outcome]) -> tuple[Any, Any]:
+    def update_size(self, first: Outcome) -> int:
+        return 1
+
+    def metric_inputs(self, outcomes: Sequence[Outcome]) -> tuple[Any, ...]:
         return outcomes[0].prediction, outcomes[0].target
 
-    def _job(self, number: int, batch: Any) -> Job:
-        inputs, target = _separate(number, batch)
-        inputs = snapshot(inputs)
-        ids = inputs.get("input_ids") if isinstance(inputs, dict) else inputs[0]
-        ids = ids if isinstance(ids, torch.Tensor) and not ids.is_floating_point() else None
-        return Job("request", inputs, note=_Note(number, target, self._fingerprint(batch), ids))
+    def _outcome(self, number: int, batch: Any, output: Any, target: Any) -> Outcome:
+        if isinstance(target, torch.Tensor) and target.ndim == 0:  # it has no batch axis
+            output, target = output[None], target[None]
+        if isinstance(target, torch.Tensor | list) and output.shape[:1] != (len(target),):
+            raise InputError(
+                f"batch {number} has {len(target)} targets, but the model's output has "
+                f"shape {list(output.shape)}"
+            )
+        if isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor):
+            target = target.to(output.device)
+        verdicts = []
+        if is_classification(output, target) and target.ndim == 1:
+            judged = enumerate(map(judge_row, output.float().tolist(), target.long().tolist()))
+            verdicts = [(f"batch {number}, row {row}", verdict) for row, verdict in judged]
+        return Outcome(output, target, self.fingerprints(batch), verdicts, examples=len(output))
 
 
-def _lines(number: int, outcome: Outcome) -> list[Record]:
-    """A line for each row, or one for the batch if its target is not made of rows."""
-    output, target, rows = outcome.prediction, outcome.target, outcome.examples
-    if not (isinstance(target, torch.Tensor | list | tuple) and len(target) == rows):
-        return [{"source": f"batch {number}", **scoring_fields(outcome, None)}]
-    lines = []
-    for row in range(rows):
-        own = Outcome(output[row : row + 1], target[row : row + 1], outcome.fingerprint)
-        verdict = outcome.verdicts[row][1] if outcome.verdicts else None
-        line = {"source": f"batch {number}, row {row}", "prediction": plain(output[row])}
-        line |= scoring_fields(own, verdict) | {"expected": plain(target[row])}
-        lines.append(line | ({CONTINUES: True} if row + 1 < rows else {}))
-    return lines
-
-
-def _only_output(client: FastNNClient) -> str:
-    """The name of the model's one output."""
-    ours = {theirs: name for name, theirs in client.output_names.items()}
-    names = [ours.get(output.name, output.name) for output in client.spec.outputs]
-    if len(names) != 1:
-        raise InputError(f"the model gives {', '.join(names)}: choose one with output=...")
-    return names[0]
-
-
-def _outcome(note: _Note, output: Any) -> Outcome:
-    number, target, fingerprint, _ = note
-    if isinstance(target, torch.Tensor) and target.ndim == 0:  # an example without a batch axis
-        output, target = output[None], target[None]
-    if isinstance(target, torch.Tensor | list) and output.shape[:1] != (len(target),):
-        raise InputError(
-            f"batch {number} has {len(target)} targets, but the model's output has "
-            f"shape {list(output.shape)}"
-        )
-    if isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor):
-        target = target.to(output.device)
-    verdicts = []
-    if is_classification(output, target) and target.ndim == 1:
-        judged = enumerate(judge_logits(output, target))
-        verdicts = [(f"batch {number}, row {row}", verdict) for row, verdict in judged]
-    return Outcome(output, target, fingerprint, verdicts, examples=len(output))
-
-
-def _separate(number: int, batch: Any) -> tuple[Any, Any]:
+def _separate(batch: Any) -> tuple[Any, Any]:
     """The inputs to send, and the target that stays here."""
     if isinstance(batch, Mapping):
         key = next((key for key in LABEL_KEYS if key in batch), None)
         inputs: Any = {name: value for name, value in batch.items() if name not in LABEL_KEYS}
         if key is None or isinstance(batch.get("text", batch.get("question")), str):
             raise InputError(
-                f"batch {number} has the keys {', '.join(map(str, batch))}. Give batches with "
+                f"it has the keys {', '.join(map(str, batch))}. Give batches with "
                 "'labels', or examples with a processor: evaluate(client, examples, processor)"
             )
         target = batch[key]
@@ -154,7 +140,7 @@ def _separate(number: int, batch: Any) -> tuple[Any, Any]:
         inputs = rest[0] if len(rest) == 1 and not _is_texts(rest[0]) else rest
     else:
         raise InputError(
-            f"batch {number} ({type(batch).__name__}) has no target. Give (inputs, target) pairs, "
+            f"it is a {type(batch).__name__} with no target. Give (inputs, target) pairs, "
             "mappings with 'labels', or examples with a processor"
         )
     return inputs, _as_tensor(target)

@@ -53,7 +53,7 @@ class Ranks:
         if error is None:
             self.gather(None)
         elif self._in_step:
-            ours = type(error).__module__ == FastNNError.__module__
+            ours = type(error).__module__.startswith("fastnn_client.")  # so every rank has it
             failure = (type(error), str(error)) if ours else (FastNNError, repr(error))
             self._exchange((None, failure))
 

@@ -1,152 +1,259 @@
-"""Sends the calls of one run, to one version of the model, and measures them."""
+"""Sends the calls of one run, measures them, and splits one that was too large."""
 
 import logging
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+import sys
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from time import monotonic
+from typing import Any, NamedTuple
 
 from fastnn_client import _errors as errors
-from fastnn_client._binding.devices import hand_over
-from fastnn_client._clients.blocking import FastNNClient
-from fastnn_client._clients.mapping import OrderedMap, most_concurrency
-from fastnn_client._clients.pacing import Pacer
-from fastnn_client._errors import FastNNError, InputError
+from fastnn_client._clients.mapping import InFlight, most_concurrency
+from fastnn_client._clients.pacing import Load, Pacer
+from fastnn_client._errors import FastNNError
 from fastnn_client._protocol.arguments import check_count
-from fastnn_client._runs.dispatch import Answer, Job, send
+from fastnn_client._protocol.call_options import Call
+from fastnn_client._protocol.served_model import ServedModel, read_record
+from fastnn_client._runs.batch_effects import depends_on_batch
+from fastnn_client._runs.batching import Budget, Group, Window
+from fastnn_client._runs.callers import Answer, Caller
 from fastnn_client._runs.latency import Latencies
 from fastnn_client._transports.deadline import Deadline
-from fastnn_client._transports.waiting import run_blocking
+from fastnn_client.processors.examples import BatchNumber, name_example
+from fastnn_client.processors.rows import Rows
 
 _log = logging.getLogger("fastnn_client")
 
 _MOST_AT_FIRST = 32
 _NOT_ABOUT_SIZE = (errors.ModelNotFound, errors.AccessDenied, errors.Unavailable)
+_NAMED_EXAMPLES = 8
+_TOKENS_A_ROW = 8  # what a row costs beside its tokens, roughly
+_SECONDS_TO_RELOAD = 0.5
+_ALONE = (
+    "Each row was sent alone, as this model's answer for a row depends on the others in its "
+    "batch. Give batch_tokens to send batches anyway."
+)
 
 
-def require_blocking(client: FastNNClient) -> None:
-    """Refuse the asyncio client, whose results cannot be iterated here."""
-    if hasattr(client, "__aenter__"):
-        raise InputError(
-            "predict and evaluate take a FastNNClient; from asyncio, run them in asyncio.to_thread"
-        )
+class Job(NamedTuple):
+    """A call that is ready to be sent. `size` is the least scale that allows it."""
+
+    group: Group
+    payload: Any
+    size: float
 
 
-def pin_version(client: FastNNClient) -> str:
-    """The version that the client names, or else the one that the server would choose now."""
-    return run_blocking(client._blocking_session().pin_version(Deadline(client._call({}).timeout)))
+@dataclass
+class Figures:
+    """What a run has measured and settled on, for its report.
+
+    Attributes:
+        waited: The seconds that it has spent waiting for answers.
+        size: The most rows and tokens in a request, where the run made the batches.
+        notes: What the report should say of how the rows were sent.
+    """
+
+    latencies: Latencies = field(default_factory=Latencies)
+    waited: float = 0.0
+    concurrency: int = 0
+    size: dict[str, Any] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    def add(self, later: "Figures", workers: int = 1) -> None:
+        """Take in the figures of one of so many workers."""
+        if not later.concurrency:
+            return
+        self.latencies.merge(later.latencies)
+        self.waited += later.waited / workers
+        self.concurrency, self.size = later.concurrency * workers, later.size
+        self.notes = tuple(dict.fromkeys([*self.notes, *later.notes]))
 
 
 class Sender:
-    """Keeps as many calls in flight as its pacer says, and gives their answers in order.
+    """Keeps as many calls in flight as its pacer says, and gives their answers in order."""
 
-    Args:
-        client: The model's client.
-        version: The version that answers.
-        concurrency: The user's choice, if any.
-        outputs: The outputs to ask for, or `None` for all.
-        least: The concurrency to start from, if that is more than two for each instance.
-        sized: Whether the pacer also sets the size of requests.
-
-    Attributes:
-        waited: The seconds that the caller has spent waiting for answers.
-    """
+    _is_finalizing = staticmethod(sys.is_finalizing)  # a run held at exit outlives our modules
 
     def __init__(
         self,
-        client: FastNNClient,
-        version: str,
+        caller: Caller,
+        model: ServedModel,
+        call: Call,
+        budget: Budget,
         concurrency: int | None,
-        outputs: Sequence[str] | None,
-        *,
-        least: int = 1,
-        sized: bool = False,
     ) -> None:
-        self.client, self.latencies, self.waited = client, Latencies(), 0.0
-        self._given = None if concurrency is None else check_count("concurrency", concurrency, 1)
-        self._stopped = False
-        self.session = client._blocking_session()
-        call = client._call({"outputs": outputs})
-        self.version = version
-        self.call = call._replace(version=self.version)
+        self._caller, self._model, self.call, self._budget = caller, model, call, budget
+        self.session = session = caller.session
+        given = None if concurrency is None else check_count("concurrency", concurrency, 1)
         # For each instance, one request runs and one waits. Triton's dynamic batcher cannot join
         # a third of another length, and spins while it holds one.
-        replicas = 1 if isinstance(client.url, str) else len(client.url)
-        first = min(max(2 * client.spec.instances * replicas, least), _MOST_AT_FIRST)
-        most = most_concurrency(self.session, client.spec)
-        self.pacer = Pacer(self._given or first, self._given or most, call.timeout, sized)
+        first = 2 * model.spec.instances * len(session.replicas.members)
+        first = min(max(first, caller.first_concurrency), _MOST_AT_FIRST)
+        most = most_concurrency(session, model.spec)
+        self._is_sized = caller.joins_examples and not budget.is_fixed
+        self._may_resend = session.settings.retries != 0
+        self.pacer = Pacer(given or first, given or most, call.timeout, self._is_sized)
+        self.figures = Figures()
+        self._has_tokens = self._has_warned = False
+        self._running: InFlight[Answer] = InFlight(session, self.pacer, call.timeout)
+        self._jobs: deque[Job] = deque()
+        self._began = monotonic()
 
-    def stop(self) -> None:
-        """End `send` without waiting for the calls in flight."""
-        self._stopped = True
+    @property
+    def has_room(self) -> bool:
+        return self._running.has_room
 
-    def send(
-        self,
-        jobs: Iterable[Job],
-        describe: Callable[[Job], str],
-        halve: Callable[[Job], Sequence[Job]] = lambda job: (),
-    ) -> Generator[tuple[Job, Answer], None, None]:
-        """Each job with its answer.
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._jobs)
 
-        Args:
-            jobs: What to send.
-            describe: Says which examples a failed job held.
-            halve: Gives a failed job's rows as smaller jobs, if there can be any.
-        """
-        answers = OrderedMap(
-            self.session,
-            send,
-            jobs,
-            keep=lambda job: job,
-            noun=None,
-            call=self.call,
-            concurrency=self._given,
-            weigh=lambda job, answer: answer.load,
-            pacer=self.pacer,
+    def prepare(self, group: Group) -> Job:
+        self._has_tokens |= bool(group.rows.lengths.any())
+        return Job(group, self._caller.prepare(group.rows), self._budget.size(group.rows))
+
+    def start(self, job: Job, is_last: bool) -> None:
+        if self._jobs or not is_last:  # a lone call needs no thread, and is made in `take`
+            self._running.start(self._sending(job), partial(self._weigh, job))
+        self._jobs.append(job)
+
+    async def take(self) -> list[tuple[Job, Answer]]:
+        """The oldest job with its answer, or else its parts with theirs."""
+        job, running, figures, began = (
+            self._jobs.popleft(),
+            self._running,
+            self.figures,
+            monotonic(),
         )
-
-        def recover(job: Job, error: FastNNError) -> Iterator[tuple[Job, Answer]]:
-            if not _may_be_too_large(job, error) or not (pieces := list(halve(job))):
-                raise type(error)(f"{describe(job)}: {error}") from error
-            if job.size > self.pacer.scale / 2:
-                self.pacer.too_large(job.size)
-            # Each try at a silent server takes a whole timeout, so there is only one more.
-            most = 1 if _went_unanswered(error) else self.pacer.scale
-            while pieces:
-                piece = pieces.pop(0)
-                if piece.size > most and (halves := halve(piece)):
-                    pieces[:0] = halves
-                    continue
-                try:
-                    answer = run_blocking(answers.run_now(piece))
-                except FastNNError as again:
-                    yield from recover(piece, again)
-                else:
-                    yield piece, answer
-
-        warned = False
         try:
-            while not self._stopped:
-                try:
-                    if (answer := run_blocking(answers.next())) is None:
-                        return
-                    done = [(answers.item, answer)]
-                except FastNNError as error:
-                    if (failed := answers.item) is None:  # the source's fault, and no request's
-                        raise
-                    done = list(recover(failed, error))
-                    if not warned:
-                        warned = True
-                        _log.warning(
-                            "a request of %d rows failed, so the run goes on with smaller ones: %s",
-                            len(failed.rows),
-                            error,
-                        )
-                self.waited = answers.waited
-                for job, answer in done:
-                    self.latencies.add(answer.seconds, job.row_count)
-                    if job.sent_as == "request":
-                        hand_over(answer.outputs)
-                    yield job, answer
-        finally:
-            answers.close()
+            done = [
+                (job, await (running.take() if running else running.run_now(self._sending(job))))
+            ]
+        except FastNNError as error:
+            done = await self._in_pieces(job, error)
+        figures.waited += monotonic() - began
+        for own, answer in done:
+            figures.latencies.add(answer.seconds, self._caller.count_rows(own.group.rows))
+        return done
+
+    async def check_batching(self, window: Window) -> None:
+        """Before a window is sent, find out whether its rows must go alone."""
+        budget = self._budget
+        is_ours = self._is_sized and not budget.is_given and budget.most_rows > 1
+        if window.sent or not (is_ours and self._may_resend):
+            return
+        job = None
+
+        async def send(rows: Rows) -> Any:
+            nonlocal job
+            job = self.prepare(Group(window, rows))
+            return (await self._running.run_now(self._sending(job))).outputs
+
+        try:
+            if await depends_on_batch(self._caller, self._model, window, budget, send):
+                budget.most_rows = 1
+                self.figures.notes += (_ALONE,)
+                _log.warning("%s", _ALONE)
+        except FastNNError as error:
+            assert job is not None
+            raise _named(job, error) from error
+
+    async def require_same_model(self) -> None:
+        """A reload in place keeps the connection, so only the config shows it."""
+        model, seconds = self._model, monotonic() - self._began
+        if not model.record.weights or seconds < _SECONDS_TO_RELOAD:
+            return
+        now = None
+        with suppress(FastNNError):  # every answer is in
+            spec = (await self.session.pin_model(Deadline(min(self.call.timeout, 2)))).spec
+            now = read_record(spec.parameters, model.model_version).weights
+        if now and now != model.record.weights:
+            raise errors.ModelChanged(
+                f"version {model.model_version} of model {model.name!r} got other weights during "
+                "the run, so the results are those of two models"
+            )
+
+    def close(self) -> None:
+        """Cancel the calls in flight, and note where the pacing stands. It can be used again."""
+        if self._is_finalizing():
+            return
+        self._running.close()
+        self._running = InFlight(self.session, self.pacer, self.call.timeout)
+        self._jobs.clear()
+        (scale, self.figures.concurrency), budget = self.pacer.settled, self._budget
+        if self._caller.joins_examples:
+            rows = budget.rows_at(scale, int(self._has_tokens))
+            tokens = budget.tokens_at(scale) if self._has_tokens else None
+            self.figures.size = {"batch_rows": rows, "batch_tokens": tokens}
+
+    def _sending(self, job: Job) -> Callable[[Deadline], Awaitable[Answer]]:
+        return partial(self._caller.send, job.payload, self.call)
+
+    def _weigh(self, job: Job, answer: Answer) -> Load:
+        if not self._caller.joins_examples:
+            return answer.load
+        rows = job.group.rows
+        work = int(rows.lengths.sum()) + _TOKENS_A_ROW * len(rows)
+        return answer.load._replace(work=work, could_grow=job.group.could_grow)
+
+    async def _in_pieces(self, job: Job, error: FastNNError) -> list[tuple[Job, Answer]]:
+        """Send a failed job again in halves, if its size was our choice and may be the cause."""
+        done: list[tuple[Job, Answer]] = []
+        try:
+            await self._send_halves(job, error, done)
+        except FastNNError as final:
+            if self._is_sized and job.size > 1 and _may_be_too_large(job, error) and not done:
+                final.args = (
+                    f"{str(final).rstrip('.')}. The run had enlarged that request to "
+                    f"{len(job.group.rows)} rows, which may have been too much for the model's "
+                    "memory. To fix the size, give --batch-tokens 1024 (batch_tokens=)",
+                )
+            raise
+        if not self._has_warned:
+            self._has_warned = True
+            rows = len(job.group.rows)
+            _log.warning(
+                "a request of %d rows failed, so the run goes on with smaller ones: %s", rows, error
+            )
+        return done
+
+    async def _send_halves(
+        self, job: Job, error: FastNNError, done: list[tuple[Job, Answer]]
+    ) -> None:
+        can_split = self._is_sized and self._may_resend and len(job.group.rows) > 1
+        if not (can_split and _may_be_too_large(job, error)):
+            raise _named(job, error) from error
+        if job.size > self.pacer.scale / 2:
+            self.pacer.too_large(job.size)
+        # Each try at a silent server takes a whole timeout, so there is only one more.
+        most = 1 if _went_unanswered(error) else self.pacer.scale
+        pieces = self._halves(job)
+        while pieces:
+            piece = pieces.pop(0)
+            if piece.size > most and len(piece.group.rows) > 1:
+                pieces[:0] = self._halves(piece)
+                continue
+            try:
+                done.append((piece, await self._running.run_now(self._sending(piece))))
+            except FastNNError as again:
+                await self._send_halves(piece, again, done)
+
+    def _halves(self, job: Job) -> list[Job]:
+        window, rows, _ = job.group
+        half = len(rows) // 2
+        return [self.prepare(Group(window, own)) for own in (rows[:half], rows[half:])]
+
+
+def _named(job: Job, error: FastNNError) -> FastNNError:
+    """The error, with the examples that the job held."""
+    window, rows, _ = job.group
+    places = window.owners(rows)
+    names = [name_example(window.examples[p], window.indices[p]) for p in places[:_NAMED_EXAMPLES]]
+    more = f" and {len(places) - len(names)} more" if len(places) > len(names) else ""
+    start = "" if type(window.indices[0]) is BatchNumber else "the request for "
+    return type(error)(f"{start}{'; '.join(names)}{more} failed: {error}")
 
 
 def _went_unanswered(error: FastNNError) -> bool:

@@ -12,21 +12,27 @@ import torch
 from torch.utils.data import DataLoader, RandomSampler, WeightedRandomSampler
 
 from fastnn_client._errors import InputError
-from fastnn_client._predictions.fingerprints import fingerprinter
+from fastnn_client._predictions.fingerprints import digest_of
 from fastnn_client._runs.ranks import Ranks
-from fastnn_client.processors.loading import count, is_indexable, iterate
+from fastnn_client.processors.dataset_rows import count, is_indexable, is_instance, iterate
+from fastnn_client.processors.examples import Place
 
 _ADVICE = "with distributed=True, give every rank the whole dataset, and evaluate shards it"
-_fingerprint = fingerprinter(None)
 _FIELDS = 8  # a longer list holds numbers or words, and no batch's tensors
 
 
 def numbered(data: Any) -> Iterator[tuple[int, Any]]:
     """The examples or batches with their positions. They are read ahead, so those of a source
     that may reuse its buffers are copied."""
-    ours = type(data).__module__.startswith(("fastnn_client.", "datasets."))
-    fresh = ours or isinstance(data, list | tuple | DataLoader)
+    is_read = hasattr(data, "path") or is_instance(data, "datasets", "Dataset", "IterableDataset")
+    fresh = is_read or isinstance(data, list | tuple | DataLoader)
     return enumerate(iterate(data) if fresh else map(_copied, iterate(data)))
+
+
+def peek(examples: Iterator[tuple[int, Any]]) -> tuple[Any, Iterator[tuple[int, Any]]]:
+    """The first of the numbered examples, or `None`, and all of them."""
+    first = list(islice(examples, 1))
+    return first[0][1] if first else None, chain(first, examples)
 
 
 def _copied(value: Any) -> Any:
@@ -115,5 +121,12 @@ def require_same(fingerprints: list[Any]) -> None:
 
 def _checksum(values: Iterable[Any], start: int = 0) -> int:
     for value in values:
-        start = zlib.crc32(_fingerprint(value).encode(), start)
+        start = zlib.crc32(digest_of(_without_source(value)).encode(), start)
     return start
+
+
+def _without_source(value: Any) -> Any:
+    """Each rank's copy of a file may lie elsewhere."""
+    if not isinstance(value, dict):
+        return value
+    return {k: own for k, own in value.items() if type(own) is not Place and k != "tag_sources"}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastnn_client._errors import InputError
+from fastnn_client import InputError
 from fastnn_client.processors.rows import as_array
 
 Samples = NDArray[np.float32]

@@ -7,7 +7,7 @@ import math
 import os
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,29 +16,36 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from fastnn_client._errors import InputError, require_extra
-from fastnn_client._protocol.served_model import served_record
+from fastnn_client import InputError, ServedModel
+from fastnn_client._errors import require_extra
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.error_rates import ErrorRates, word_errors
+from fastnn_client.metrics.normalizers import (
+    EnglishNormalizer,
+    Normalizer,
+    normalize_basic,
+    normalize_pair,
+)
 from fastnn_client.processors.audio.clips import (
     AUDIO_SUFFIXES,
     Samples,
     cut_at_pauses,
     read_audio,
 )
-from fastnn_client.processors.base import Described, Processor, Verdict
+from fastnn_client.processors.base import Processor
 from fastnn_client.processors.cells import clean_text, number
 from fastnn_client.processors.checkpoints import read_settings
 from fastnn_client.processors.dummy_inputs import DummyInputs
-from fastnn_client.processors.examples import require, require_text
+from fastnn_client.processors.examples import Place, require, require_text
 from fastnn_client.processors.file_columns import CellReader, FileColumns, find_files
-from fastnn_client.processors.heads import CheckpointFacts, ExportRecipe
-from fastnn_client.processors.rows import Row, find_output, require_numbers
+from fastnn_client.processors.heads import CheckpointFacts, Head
+from fastnn_client.processors.outputs import find_output, require_numbers
+from fastnn_client.processors.rows import Row
+from fastnn_client.processors.scoring import Verdict
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-Normalizer = Callable[[str], str]
 
 _USUAL_RATE = 16_000
 _CHUNK_SECONDS = 30.0  # Whisper's limit
@@ -107,7 +114,7 @@ def _dummy_audio(model: Any, checkpoint: str | None) -> DummyInputs:
     return dict(batch), dict.fromkeys(batch, (1,))
 
 
-class _SpeechExport(ExportRecipe):
+class _SpeechHead(Head):
     def bundled_model(self, facts: CheckpointFacts) -> str | None:
         return "asr" if facts.config.get("model_type") == "whisper" else None
 
@@ -128,6 +135,7 @@ class SpeechRecognitionProcessor(Processor[Transcript]):
         tokenizer: A CTC model's tokenizer.
         sampling_rate: The rate that the model takes. Left out, the feature extractor's, or 16,000.
         language: The code of the spoken language, for Whisper's prefix and for the normaliser.
+            `from_pretrained` follows the language and the task that a checkpoint saved.
         text_prefix: Whisper's whole prefix, in place of the one for transcribing `language`.
         normalizer: What both texts go through before they are scored: Whisper's `english` or
             `basic`, a function or its `module:name`, or `False` for nothing. `True` is `english`
@@ -139,8 +147,8 @@ class SpeechRecognitionProcessor(Processor[Transcript]):
     """
 
     task = "speech-recognition"
+    side_effect_free = True
     bare_key = "audio"
-    batch_rows = 1
     max_batch_rows = 1
     file_columns = FileColumns(
         inputs={"audio": "audio audio_filepath audio_path wav file_name filename path file"},
@@ -150,9 +158,11 @@ class SpeechRecognitionProcessor(Processor[Transcript]):
         empty_label_counts=True,  # a clip without speech
         suffixes=AUDIO_SUFFIXES,
     )
-    export_recipe = _SpeechExport(
+    shown_options = ("language", "text_prefix", "normalizer")
+    head = _SpeechHead(
+        name=task,
         auto_class="AutoModelForCTC",
-        heads=("ForCTC", "WhisperForConditionalGeneration"),
+        classes=("ForCTC", "WhisperForConditionalGeneration"),
         max_batch_size=4,
         # Only training masks frames, and many checkpoints were saved without this.
         unused_weights=tuple(
@@ -190,11 +200,14 @@ class SpeechRecognitionProcessor(Processor[Transcript]):
         self.text_prefix = whisper_prefix if text_prefix is None else text_prefix
         if normalizer is True:
             normalizer = "english" if language == "en" else "basic"
-        self._normalizer = _find_normalizer(normalizer)
+        self.normalizer = normalizer
+        if normalizer != "english":  # which is fetched only for scoring
+            _find_normalizer(normalizer)
         self.streaming = streaming
         self.sent_as = "sequence" if streaming else "request"
         self.chunk_seconds, self.first_chunk_seconds = chunk_seconds, first_chunk_seconds
         self.pad_values = {"WAV": 0.0}  # WAV_LENS says where the audio ends
+        self._shapes: Mapping[str, tuple[int, ...]] = {}
         self._is_ctc = tokenizer is not None
         self._has_warned = False
 
@@ -210,18 +223,9 @@ class SpeechRecognitionProcessor(Processor[Transcript]):
             **options: As for the constructor.
         """
         if (read_settings(checkpoint, "config.json") or {}).get("model_type") == "whisper":
-            return cls(**options)  # its server takes samples and gives text
+            return cls(**_saved_language(checkpoint, options) | options)  # its server gives text
         kinds = "AutoFeatureExtractor", "AutoTokenizer"
         return cls(*(_load(kind, checkpoint, trust_remote_code) for kind in kinds), **options)
-
-    @classmethod
-    def from_client(
-        cls, client: Described, *, checkpoint: str | os.PathLike[str] | None = None, **options: Any
-    ) -> Self:
-        record = served_record(client)
-        if checkpoint or record.checkpoint or record.settings:
-            return super().from_client(client, checkpoint=checkpoint, **options)
-        return cls(**options).for_model(client)
 
     @classmethod
     def read_row(cls, cells: Mapping[str, Any], reader: CellReader) -> dict[str, Any]:
@@ -232,8 +236,10 @@ class SpeechRecognitionProcessor(Processor[Transcript]):
             example["text"] = clean_text(text, "transcript") if str(text).strip() else ""
         return example | _read_segment(cells)
 
-    def for_model(self, client: Described) -> Self:
-        spec, fitted = client.spec, super().for_model(client)
+    def for_model(self, client: Any) -> Self:
+        fitted = super().for_model(model := ServedModel.of(client))
+        spec = model.spec
+        fitted._shapes = {name: declared.shape[1:] for name, declared in model.inputs.items()}
         fitted._is_ctc = "WAV" not in fitted._shapes
         if fitted._is_ctc and self.tokenizer is None:
             raise InputError(
@@ -366,20 +372,22 @@ class SpeechRecognitionProcessor(Processor[Transcript]):
         return text
 
     def default_metrics(self) -> dict[str, Metric]:
-        self._normalized("")  # if it cannot be loaded, say so before any clip is sent
-        return {"error_rates": ErrorRates()}
-
-    def _normalized(self, text: str) -> str:
-        return " ".join(self._normalizer(text).split())
+        _find_normalizer(self.normalizer)  # if it cannot be loaded, say so before any clip is sent
+        named = self.normalizer if self.normalizer in ("english", "basic") else ""
+        return {"error_rates": ErrorRates(normalized_by=str(named))}
 
     def metric_inputs(
         self, results: Sequence[Transcript], targets: Sequence[Any]
     ) -> tuple[Any, Any]:
-        predictions = [self._normalized(result.text) for result in results]
-        return predictions, list(map(self._normalized, targets))
+        given = zip(results, targets, strict=True)
+        pairs = [
+            normalize_pair(_find_normalizer(self.normalizer), result.text, text)
+            for result, text in given
+        ]
+        return [predicted for predicted, _ in pairs], [expected for _, expected in pairs]
 
     def judge(self, example: Any, result: Transcript, target: Any) -> Verdict:
-        predicted, expected = self._normalized(result.text), self._normalized(target)
+        predicted, expected = normalize_pair(_find_normalizer(self.normalizer), result.text, target)
         shown = _path_of(example) or "(a clip in memory)"
         return Verdict(shown, expected, predicted, word_errors(predicted, expected)[0])
 
@@ -405,9 +413,32 @@ def _load(kind: str, checkpoint: str | os.PathLike[str], trust_remote_code: bool
         ) from error
 
 
+def _saved_language(
+    checkpoint: str | os.PathLike[str], options: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The options that make a Whisper checkpoint answer as its own `generate` would."""
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    saved = read_settings(checkpoint, "generation_config.json") or {}
+    forced = {pair[1] for pair in saved.get("forced_decoder_ids") or ()}
+
+    def chosen(key: str, ids: str) -> str | None:
+        named = (name for name, token in (saved.get(ids) or {}).items() if token in forced)
+        return saved.get(key) or next(named, None)
+
+    name = (
+        (options.get("language") or chosen("language", "lang_to_id") or "en").strip("<|>").lower()
+    )
+    language = TO_LANGUAGE_CODE.get(name, name)
+    if chosen("task", "task_to_id") != "translate":
+        return {"language": language}
+    prefix = f"<|startoftranscript|><|{language}|><|translate|><|notimestamps|>"
+    return {"language": language, "text_prefix": prefix, "normalizer": "english"}
+
+
 def _find_clips(folder: Path) -> list[dict[str, Any]]:
     found = find_files(folder, AUDIO_SUFFIXES, logger.warning)
-    if not (clips := [{"audio": str(path), "source": str(path)} for path, _ in found]):
+    if not (clips := [{"audio": str(path), "source": Place(path)} for path, _ in found]):
         raise InputError(f"{folder} holds no audio files")
     return clips
 
@@ -454,22 +485,11 @@ def _find_normalizer(choice: bool | str | Normalizer | None) -> Normalizer:
         raise InputError(
             f"normalizer is english, basic, false, a function or its module:name, not {choice!r}"
         )
-    return _normalize_english if choice == "english" else _normalize_basic
-
-
-def _normalize_basic(text: str) -> str:
-    from transformers.models.whisper.english_normalizer import BasicTextNormalizer
-
-    return str(BasicTextNormalizer()(text))
-
-
-def _normalize_english(text: str) -> str:
-    return _english_normalizer()(text)
+    return _english_normalizer() if choice == "english" else normalize_basic
 
 
 @cache
 def _english_normalizer() -> Normalizer:
-    from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
     try:
         spellings = read_settings(_SPELLINGS_CHECKPOINT, "normalizer.json")
@@ -480,5 +500,4 @@ def _english_normalizer() -> Normalizer:
             f"Whisper's English normaliser needs normalizer.json of {_SPELLINGS_CHECKPOINT}, which "
             "could not be fetched from the Hub; without it, choose normalizer=basic"
         )
-    normalizer: Normalizer = EnglishTextNormalizer(spellings)
-    return normalizer
+    return EnglishNormalizer(spellings)

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from fastnn_client import ModelSpec
 from fastnn_client._errors import require_extra
 from fastnn_client._generation.conventions import speech_convention
-from fastnn_client._protocol.spec import ModelSpec
 from fastnn_client.processors.audio.clips import read_audio
 
 

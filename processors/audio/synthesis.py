@@ -1,20 +1,20 @@
 """Speech from text."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from typing_extensions import Self, Unpack
 
-from fastnn_client._errors import InputError
+from fastnn_client import AudioChunk, InputError
 from fastnn_client._generation.options import SpeakOptions
-from fastnn_client._generation.speech import AudioChunk, wav_bytes
+from fastnn_client._generation.speech import wav_bytes
 from fastnn_client.processors.audio.reference_voice import reference_inputs
-from fastnn_client.processors.base import Attachment, Described, Processor
+from fastnn_client.processors.base import Processor
 from fastnn_client.processors.cells import clean_text, exact_text
 from fastnn_client.processors.examples import require_text
 from fastnn_client.processors.file_columns import TEXT_NAMES, CellReader, FileColumns
+from fastnn_client.processors.file_hooks import Attachment
 from fastnn_client.processors.rows import Row
 
 
@@ -32,9 +32,11 @@ class TextToSpeechProcessor(Processor[AudioChunk]):
     """
 
     task = "text-to-speech"
+    side_effect_free = True
     bare_key = "text"
     single_row = True
     sent_as = "speak"
+    shown_options = ("reference_text",)
     file_columns = FileColumns(inputs={"text": f"{TEXT_NAMES} transcript transcription prompt"})
 
     def __init__(
@@ -52,19 +54,15 @@ class TextToSpeechProcessor(Processor[AudioChunk]):
         self._voice: dict[str, Any] = {}
 
     @classmethod
-    def from_client(
-        cls, client: Described, *, checkpoint: str | os.PathLike[str] | None = None, **options: Any
-    ) -> Self:
-        """Build the processor for a served model. It needs no checkpoint, and reads none."""
-        return cls(**options).for_model(client)
-
-    @classmethod
     def read_row(cls, cells: Mapping[str, Any], reader: CellReader) -> dict[str, Any]:
         return {"text": clean_text(cells["text"], "text")}
 
-    def for_model(self, client: Described) -> Self:
+    def for_model(self, client: Any) -> Self:
         fitted = super().for_model(client)
-        fitted._voice = reference_inputs(client.spec, self.reference_audio, self.reference_text)
+        assert fitted.served_model
+        fitted._voice = reference_inputs(
+            fitted.served_model.spec, self.reference_audio, self.reference_text
+        )
         return fitted
 
     def encode(self, example: Mapping[str, Any]) -> Row:
@@ -72,10 +70,12 @@ class TextToSpeechProcessor(Processor[AudioChunk]):
         inputs = {**self._voice, **(self.options.get("inputs") or {})}
         return Row({**self.options, "inputs": inputs, "text": text})
 
-    def decode(self, outputs: Sequence[Mapping[str, Any]], rows: Sequence[Row]) -> AudioChunk:
-        chunks: list[AudioChunk] = outputs[0]["chunks"]
+    def decode_batch(self, outputs: Mapping[str, Any], rows: Sequence[Row]) -> list[AudioChunk]:
+        return list(map(self._clip, outputs["chunks"], rows))
+
+    def _clip(self, chunks: Sequence[AudioChunk], row: Row) -> AudioChunk:
         if not chunks:
-            raise InputError(f"the model gave no audio for {rows[0]['text']!r:.80}")
+            raise InputError(f"the model gave no audio for {row['text']!r:.80}")
         if len(rates := {chunk.sample_rate for chunk in chunks}) > 1:
             raise InputError(f"the model spoke at several sample rates: {sorted(rates)}")
         return AudioChunk(torch.cat([chunk.samples for chunk in chunks]), rates.pop())

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import copy
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastnn_client._errors import InputError
-from fastnn_client.processors.base import Described, Processor, ResultT, check_widths
+from fastnn_client import InputError, ServedModel
+from fastnn_client.processors.base import Processor
 from fastnn_client.processors.checkpoints import load_text_checkpoint, token_limit
-from fastnn_client.processors.rows import Row, as_floats, refuse_nan, split_flat
-from fastnn_client.processors.served_checkpoint import check_tokenizer
-from fastnn_client.processors.stages import overrides
-from fastnn_client.processors.text.token_ids import pad_as_model_needs, served_config
-from fastnn_client.processors.text.tokenizing import Template, encode_texts
-from fastnn_client.processors.text.word_cache import WordCache, splits_at_spaces
+from fastnn_client.processors.outputs import as_floats, refuse_nan
+from fastnn_client.processors.rows import Array, Row, Rows
+from fastnn_client.processors.scoring import ResultT
+from fastnn_client.processors.served_checkpoint import require_tokenizer
+from fastnn_client.processors.text.token_ids import pad_as_model_needs
+from fastnn_client.processors.text.tokenizing import BatchTokenizer
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -55,15 +54,14 @@ class TextProcessor(Processor[ResultT]):
             "attention_mask": 0,
             "token_type_ids": tokenizer.pad_token_type_id,
         }
-        # A copy whose settings never change is safe in threads.
-        self._backend = copy.deepcopy(tokenizer.backend_tokenizer)
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self._words: WordCache[list[int]] | None = (
-            WordCache() if splits_at_spaces(self._backend) else None
-        )
-        self._templates = {texts: Template.of(self._backend, texts) for texts in (1, 2)}
-        self._has_type_ids = self._sends_type_ids = "token_type_ids" in tokenizer.model_input_names
+        self._batch_tokenizer = BatchTokenizer(tokenizer)
+
+    @property
+    def batch_tokenizer(self) -> BatchTokenizer:
+        """Tokenizes many texts at once with `tokenizer`."""
+        if self._batch_tokenizer.tokenizer is not self.tokenizer:
+            self._batch_tokenizer = BatchTokenizer(self.tokenizer)
+        return self._batch_tokenizer
 
     @classmethod
     def from_pretrained(
@@ -76,76 +74,71 @@ class TextProcessor(Processor[ResultT]):
             trust_remote_code: Allow the checkpoint's own Python code to run.
             **options: As for the constructor. They override the checkpoint's settings.
         """
-        tokenizer, config = cls._load(checkpoint, trust_remote_code)
-        made = cls(tokenizer, **{**cls._settings(checkpoint, config, options), **options})
-        pad_as_model_needs(made, config.to_dict())
+        tokenizer, config = cls.load_checkpoint(checkpoint, trust_remote_code)
+        made = cls(tokenizer, **{**cls.saved_options(checkpoint, config, options), **options})
+        pad_as_model_needs(made, config.to_dict(), made.max_length)
         return made
 
     @classmethod
-    def _load(cls, checkpoint: str | os.PathLike[str], trust_remote_code: bool) -> tuple[Any, Any]:
+    def load_checkpoint(
+        cls, checkpoint: str | os.PathLike[str], trust_remote_code: bool
+    ) -> tuple[Any, Any]:
+        """The checkpoint's tokenizer and config."""
         return load_text_checkpoint(checkpoint, trust_remote_code)
 
     @classmethod
-    def _settings(
+    def saved_options(
         cls, checkpoint: str | os.PathLike[str], config: Any, options: Mapping[str, Any]
     ) -> dict[str, Any]:
         """The constructor's arguments that the checkpoint gives."""
         return {}
 
-    def for_model(self, client: Described) -> Self:
+    def for_model(self, client: Any) -> Self:
         fitted = super().for_model(client)
-        if self.tokenizer is not None:
-            check_tokenizer(client, self.tokenizer)
-            pad_as_model_needs(fitted, served_config(client))
+        if (model := fitted.served_model) and self.tokenizer is not None:
+            require_tokenizer(model, self.tokenizer)
             fitted.max_length = min(self.max_length, fitted.fixed_width or self.max_length)
-            fitted._sends_type_ids = self._has_type_ids or "token_type_ids" in fitted._shapes
+            pad_as_model_needs(fitted, model.config, fitted.max_length)
         return fitted
 
-    def _ids(self, texts: Sequence[str]) -> list[list[int]]:
-        """The ids of each text, without special tokens."""
+    def token_inputs(self, ids: Array, type_ids: Callable[[], Array]) -> dict[str, Array]:
+        """The model's inputs for these ids. `type_ids` is called only if they are needed."""
+        inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+        if "token_type_ids" in self.tokenizer.model_input_names:
+            inputs["token_type_ids"] = type_ids()
+        elif self.served_model and "token_type_ids" in self.served_model.inputs:
+            inputs["token_type_ids"] = np.zeros_like(ids)  # as the model assumes without them
+        return inputs
 
-        def tokenize(own: Sequence[str]) -> list[list[int]]:
-            return [encoding.ids for encoding in encode_texts(self._backend, own)]
+    def cut_rows(
+        self, encodings: Sequence[Any], pieces: Sequence[Sequence[range]]
+    ) -> dict[str, Array]:
+        """The inputs of rows that each join some pieces of a tokenizer's result."""
 
-        if self._words is None:
-            return tokenize(texts)
-        split = [text.split(" ") for text in texts]
-        ids_of = self._words.lookup(split, tokenize).__getitem__
-        return [list(chain.from_iterable(map(ids_of, words))) for words in split]
+        def gathered(name: str) -> Array:
+            flat: list[int] = []
+            for _, same in groupby(zip(encodings, pieces, strict=True), lambda row: id(row[0])):
+                rows = list(same)
+                values = getattr(rows[0][0], name)
+                for piece in chain.from_iterable(own for _, own in rows):
+                    flat += values[piece.start : piece.stop]
+            return np.fromiter(flat, np.int64, len(flat))
 
-    def _rows(self, texts: Sequence[Sequence[list[int]]]) -> list[Row]:
-        """A row for each text or pair, from the ids of its own tokens."""
-        templates = self._templates
-        ids = [templates[len(own)].fill(own) for own in texts]
-        lengths = list(map(len, ids))
-        flat = np.fromiter(chain.from_iterable(ids), np.int64, sum(lengths))
-        columns = split_flat(flat, lengths), split_flat(np.ones_like(flat), lengths), lengths
-        rows = [
-            Row({"input_ids": own, "attention_mask": mask}, length=length)
-            for own, mask, length in zip(*columns, strict=True)
-        ]
-        if self._sends_type_ids:
-            types = np.zeros_like(flat)  # what a model uses when its tokenizer gives none
-            used = (templates[count] for count in set(map(len, texts)))
-            if self._has_type_ids and any(any(chain(*own.type_ids)) for own in used):
-                type_ids = (templates[len(own)].fill_type_ids(own) for own in texts)
-                types = np.fromiter(chain.from_iterable(type_ids), np.int64, len(flat))
-            for row, own in zip(rows, split_flat(types, lengths), strict=True):
-                row["token_type_ids"] = own
-        return rows
+        return self.token_inputs(gathered("ids"), lambda: gathered("type_ids"))
 
-    def _windows(self, tokens: int, room: int, overlap: int | None) -> Iterator[range]:
+    def windows(self, tokens: int, room: int, overlap: int | None) -> Iterator[range]:
         """Overlapping ranges of at most `room` that cover `tokens`."""
         wanted = min(_USUAL_OVERLAP, self.max_length // 3) if overlap is None else overlap
         shared = min(wanted, room * 3 // 4)
         for start in range(0, max(tokens - shared, 1), room - shared):
             yield range(start, min(start + room, tokens))
 
-    def _per_token(
+    def per_token(
         self, output: Any, rows: Sequence[Row], rank: int
     ) -> tuple[NDArray[np.float32], list[slice]]:
         """An output with `rank` axes after the batch's, and where each row's tokens lie in it."""
-        longest = max(row.length for row in rows)
+        lengths = Rows.of(rows).lengths.tolist()
+        longest = max(lengths)
         if output.ndim != rank + 1 or output.shape[1] < longest:
             raise InputError(
                 f"{self.task} needs an output for each of its {longest} tokens, but the "
@@ -153,24 +146,16 @@ class TextProcessor(Processor[ResultT]):
             )
         values, width = as_floats(output).numpy(), output.shape[1]
         left = self.padding_side == "left"
-        places = [slice(width - r.length, width) if left else slice(0, r.length) for r in rows]
+        places = [slice(width - n, width) if left else slice(0, n) for n in lengths]
         if np.isnan(values.sum()):  # which is harmless in the padding
             for own, place in zip(values, places, strict=True):
                 refuse_nan(own[place])
         return values, places
 
-    def _refuse_raw_text_model(self, client: Described) -> None:
-        if text_inputs(client) and not overrides(self, "encode", "encode_batch"):
-            raise InputError(
-                f"model {client.spec.name!r} takes raw text, but {self.task} must tokenize here to "
-                "place the model's scores in the text: name the model that takes input_ids"
-            )
 
-
-def text_inputs(client: Described) -> list[str]:
+def text_inputs(model: ServedModel) -> list[str]:
     """The inputs of a model that takes raw text and no ids, by the client's names for them."""
-    ours = {theirs: name for name, theirs in client.input_names.items()}
-    inputs = {ours.get(one.name, one.name): one for one in client.spec.inputs}
+    inputs = model.inputs
     if "input_ids" in inputs:
         return []
     strings = [name for name, one in inputs.items() if one.datatype == "BYTES"]
@@ -179,6 +164,23 @@ def text_inputs(client: Described) -> list[str]:
     if named == ["text_pair"]:
         return others[:1] + named
     return (named + others)[:2] or strings[:1]
+
+
+def refuse_raw_text_model(processor: Processor[Any]) -> None:
+    """For a task that places the model's scores in the text."""
+    if (model := processor.served_model) and text_inputs(model) and not processor._encodes_singly:
+        raise InputError(
+            f"model {model.name!r} takes raw text, but {processor.task} must tokenize here to "
+            "place the model's scores in the text: name the model that takes input_ids"
+        )
+
+
+def check_widths(widths: Sequence[int]) -> tuple[int, ...]:
+    """The option `pad_widths`, checked."""
+    listed = isinstance(widths, Sequence) and not isinstance(widths, str)
+    if not listed or not all(isinstance(width, int) and width > 0 for width in widths):
+        raise InputError(f"pad_widths lists numbers of tokens, as [32, 64, 128], not {widths!r}")
+    return tuple(widths)
 
 
 def check_overlap(overlap: int | None, max_length: int) -> int | None:

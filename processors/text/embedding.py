@@ -6,33 +6,27 @@ import copy
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from fastnn_client._errors import InputError
+from fastnn_client import InputError
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.spearman import Spearman
-from fastnn_client.processors.base import Described, Verdict, is_built_in
 from fastnn_client.processors.cells import number
 from fastnn_client.processors.checkpoints import position_limit, read_settings
-from fastnn_client.processors.examples import echo_inputs, require
+from fastnn_client.processors.examples import MissingKey, echo_inputs, require
 from fastnn_client.processors.file_columns import TEXT_NAMES, CellReader, FileColumns
-from fastnn_client.processors.heads import CheckpointFacts, ExportRecipe
+from fastnn_client.processors.heads import CheckpointFacts, Head
 from fastnn_client.processors.labels import as_number, require_score
-from fastnn_client.processors.loading import is_indexable, iterate
-from fastnn_client.processors.rows import (
-    Array,
-    Row,
-    find_output,
-    output_name,
-    require_numbers,
-)
+from fastnn_client.processors.outputs import find_output, output_name, require_numbers
+from fastnn_client.processors.rows import Array, Columns, Row
+from fastnn_client.processors.scoring import Verdict
 from fastnn_client.processors.text.pooling import (
     POOLINGS,
     WithPooling,
@@ -67,7 +61,7 @@ class Embedding:
     similarity: float | None = None
 
 
-class _EmbeddingExport(ExportRecipe):
+class _EmbeddingHead(Head):
     def suits(self, facts: CheckpointFacts) -> bool:
         if re.search(
             r"For(\w+Classification|QuestionAnswering|ObjectDetection)", facts.architecture
@@ -112,6 +106,7 @@ class EmbeddingProcessor(WholeTextProcessor[Embedding]):
     """
 
     task = "embedding"
+    side_effect_free = True
     file_columns = FileColumns(
         inputs={"text": TEXT_NAMES, "text_pair": ""},
         label="score similarity similarity_score relatedness_score label",
@@ -120,12 +115,14 @@ class EmbeddingProcessor(WholeTextProcessor[Embedding]):
         instead={"input_ids": "input_ids"},
         extras=BESIDE_IDS,
     )
-    export_recipe = _EmbeddingExport(
+    head = _EmbeddingHead(
+        name=task,
         outputs=("last_hidden_state", *map(pooled_name, POOLINGS)),
         unused_weights=("pooler.",),
         auto_class="AutoModel",
         unused_heads=("ForMaskedLM", "ForPreTraining"),
     )
+    shown_options = ("pooling", "prompt", "prompt_name", "prompts")
     _top_label = _STS_TOP_LABEL  # the label that stands for a cosine of 1, to rank errors
 
     def __init__(
@@ -157,12 +154,14 @@ class EmbeddingProcessor(WholeTextProcessor[Embedding]):
         self.prompt, self.truncate_dim = prompt or "", truncate_dim
         self.include_prompt, self._unpooled_tokens = include_prompt, 0
         if self.prompt and not include_prompt and tokenizer is not None:
-            ids = self._backend.encode(self._prepared("")).ids
+            ids = self.batch_tokenizer.whole([self._prepared("")])[0].ids
             self._unpooled_tokens = len(ids) - (ids[-1] in tokenizer.all_special_ids)
 
     @classmethod
-    def _load(cls, checkpoint: str | os.PathLike[str], trust_remote_code: bool) -> tuple[Any, Any]:
-        tokenizer, config = super()._load(checkpoint, trust_remote_code)
+    def load_checkpoint(
+        cls, checkpoint: str | os.PathLike[str], trust_remote_code: bool
+    ) -> tuple[Any, Any]:
+        tokenizer, config = super().load_checkpoint(checkpoint, trust_remote_code)
         # For sentence-transformers, its own length overrides the tokenizer's.
         if length := _text_settings(checkpoint).get("max_seq_length"):
             length = min(length, position_limit(config) or length)
@@ -170,7 +169,7 @@ class EmbeddingProcessor(WholeTextProcessor[Embedding]):
         return tokenizer, config
 
     @classmethod
-    def _settings(
+    def saved_options(
         cls, checkpoint: str | os.PathLike[str], config: Any, options: Mapping[str, Any]
     ) -> dict[str, Any]:
         text = _text_settings(checkpoint)
@@ -193,34 +192,31 @@ class EmbeddingProcessor(WholeTextProcessor[Embedding]):
             example["label"] = number(reader.label(cells["label"]), "score")
         return example
 
-    def for_model(self, client: Described) -> Self:
+    def for_model(self, client: Any) -> Self:
         fitted = super().for_model(client)
-        ranks = {output.name: len(output.shape) for output in client.spec.outputs}
+        assert fitted.served_model
+        ranks = {name: len(output.shape) for name, output in fitted.served_model.outputs.items()}
         if self.tokenizer is not None and (_READY in ranks or set(ranks.values()) == {2}):
             fitted.padding_side = self.tokenizer.padding_side  # it may read the last column
         return fitted
 
-    def _for_scoring(self, examples: Any) -> Self:
-        """Labels come on any scale. Where they can be read ahead, the highest tells which."""
-        if not (is_indexable(examples) or is_built_in(type(examples))):  # as a file's examples
-            return self
-        labels = (self.as_example(example).get("label") for example in iterate(examples))
+    def for_scoring(self, examples: Iterable[Mapping[str, Any]]) -> Self:
+        """Labels come on any scale, and the highest tells which."""
+        labels = (as_number(example.get("label")) for example in examples)
         fitted = copy.copy(self)
-        fitted._top_label = max(chain([1.0], filter(None, map(as_number, labels))))
+        fitted._top_label = max(chain([1.0], filter(None, labels)))
         return fitted
 
-    def encode_batch(self, examples: Sequence[Mapping[str, Any]]) -> list[list[Row]]:
-        return by_kind(
-            examples, lambda own: [[row] for row in self._id_rows(own)], self._encode_texts
-        )
+    def encode_batch(self, examples: Sequence[Mapping[str, Any]]) -> Columns:
+        return by_kind(examples, self.encode_ids, self._encode_apart)
 
-    def _encode_texts(self, examples: Sequence[Mapping[str, Any]]) -> list[list[Row]]:
-        texts = list(map(read_texts, examples))
-        rows = iter(self._text_rows([(self._prepared(text),) for own in texts for text in own]))
-        return [list(islice(rows, len(own))) for own in texts]
+    def _encode_apart(self, examples: Sequence[Mapping[str, Any]]) -> Columns:
+        texts = [(own,) if isinstance(own, str) else own for own in map(read_texts, examples)]
+        prepared = list(map(self._prepared, chain.from_iterable(texts)))
+        return self.encode_texts(prepared, list(map(len, texts)))
 
     def _prepared(self, text: str) -> str:
-        text = self.prompt + text.strip()
+        text = self.prompt + text
         return text.lower() if self.lowercase else text
 
     def outputs_read(self, available: Sequence[str]) -> Sequence[str]:
@@ -236,13 +232,13 @@ class EmbeddingProcessor(WholeTextProcessor[Embedding]):
         output = find_output(outputs, *self._output_names(), or_only=True)
         if output.ndim == 2:
             vectors = require_numbers(output).numpy()
-        elif self._text_inputs:
+        elif self.text_inputs:
             raise InputError(
                 "a model that takes raw text must give one vector for each, but its output has "
                 f"shape {list(output.shape)}"
             )
         else:
-            states, places = self._per_token(output, rows, rank=2)
+            states, places = self.per_token(output, rows, rank=2)
             tokens = (own[place] for own, place in zip(states, places, strict=True))
             vectors = np.array(
                 [pool(own, self.pooling, self._unpooled_tokens) for own in tokens], np.float32
@@ -265,6 +261,8 @@ class EmbeddingProcessor(WholeTextProcessor[Embedding]):
         return {**inputs, "embedding": result.vector.tolist()}
 
     def read_prediction(self, example: Any, fields: Mapping[str, Any]) -> Embedding:
+        if "embedding" in fields:
+            return Embedding(torch.tensor(fields["embedding"]))
         nothing = torch.empty(0)  # a pair's line holds no vectors
         return Embedding(nothing, nothing, require_score(require(fields, "similarity")))
 
@@ -274,8 +272,8 @@ class EmbeddingProcessor(WholeTextProcessor[Embedding]):
         return torch.stack([result.vector, result.pair_vector])
 
     def target(self, example: Mapping[str, Any]) -> float:
-        if holds_ids(example) or len(read_texts(example)) < 2:
-            raise InputError("it has no 'text_pair': embeddings are scored on pairs of texts")
+        if holds_ids(example) or isinstance(read_texts(example), str):
+            raise MissingKey("it has no 'text_pair': embeddings are scored on pairs of texts")
         return require_score(require(example, "label"))
 
     def default_metrics(self) -> dict[str, Metric]:
@@ -289,11 +287,20 @@ class EmbeddingProcessor(WholeTextProcessor[Embedding]):
 
     def judge(self, example: Any, result: Embedding, target: Any) -> Verdict:
         error = abs((result.similarity or 0.0) - target / self._top_label)
-        return Verdict(self._show(example), f"{target:g}", f"cosine {result.similarity:.3f}", error)
+        return Verdict(self.show(example), f"{target:g}", f"cosine {result.similarity:.3f}", error)
 
     def same_prediction(self, first: Embedding, second: Embedding) -> bool:
+        if not len(second.vector):
+            return math.isclose(first.similarity or 0, second.similarity or 0, abs_tol=1e-3)
         pairs = (first.vector, second.vector), (first.pair_vector, second.pair_vector)
-        return all(a is None or b is None or _cosine(a, b) > _SAME_DIRECTION for a, b in pairs)
+        return first.vector.shape == second.vector.shape and all(
+            a is None or b is None or _cosine(a, b) > _SAME_DIRECTION for a, b in pairs
+        )
+
+    def distance(self, first: Embedding, second: Embedding) -> float | None:
+        if first.vector.shape != second.vector.shape or not len(first.vector):
+            return None
+        return float((self.prediction_array(first) - self.prediction_array(second)).abs().max())
 
 
 def _cosine(first: Any, second: Any) -> float:

@@ -13,26 +13,27 @@ from typing import Any
 import numpy as np
 from typing_extensions import Self, Unpack
 
-from fastnn_client._errors import InputError
+from fastnn_client import Completion, InputError
 from fastnn_client._generation.options import GenerateOptions, Prompt, sampling_options
 from fastnn_client._generation.prompts import is_url, load_templater
-from fastnn_client._generation.text import Completion
 from fastnn_client._generation.text_request import greedy_defaults
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.generated_text import GeneratedTextScores, matches_exactly
-from fastnn_client.processors.base import Described, Processor, RunFigures, Verdict
+from fastnn_client.processors.base import Processor
 from fastnn_client.processors.cells import exact_text, shown, written_list
-from fastnn_client.processors.examples import echo_inputs, require, require_text
+from fastnn_client.processors.examples import MissingKey, echo_inputs, require, require_text
 from fastnn_client.processors.file_columns import CellReader, FileColumns
-from fastnn_client.processors.heads import CheckpointFacts, ExportRecipe
+from fastnn_client.processors.heads import CheckpointFacts, Head
+from fastnn_client.processors.outputs import split_outputs
 from fastnn_client.processors.rows import Row
+from fastnn_client.processors.scoring import RunFigures, Verdict
 
 _log = logging.getLogger(__name__)
 
 _MAX_TOKENS = 256
 
 
-class _BundledLanguageModel(ExportRecipe):
+class _BundledHead(Head):
     def suits(self, facts: CheckpointFacts) -> bool:
         listens = facts.config.keys() & {"num_mel_bins", "audio_config", "input_feat_per_channel"}
         return super().suits(facts) and not listens and not facts.has_file("modules.json")
@@ -50,15 +51,18 @@ class TextGenerationProcessor(Processor[Completion]):
     Args:
         template: Makes the prompt from the example's columns, as in `"Translate: {english}"`.
         chat: Send each prompt as a user's message, in the model's chat template.
-        bleu_tokenizer: sacrebleu's name for how BLEU splits words, such as `zh` for Chinese.
-        **options: The keywords of `generate`. Unless they say otherwise, decoding is greedy and
-            stops after 256 tokens.
+        bleu_tokenizer: sacrebleu's name for how BLEU splits words, such as `zh` for Chinese. Left
+            out, it follows the script of the references.
+        **options: The keywords of `generate`. Unless they say otherwise, nothing is sampled,
+            and an answer stops after 256 tokens.
     """
 
     task = "text-generation"
+    side_effect_free = True
     bare_key = "prompt"
     single_row = True
     sent_as = "generate"
+    shown_options = ("template", "bleu_tokenizer", "stop", "tokenizer", "image_format")
     file_columns = FileColumns(
         inputs={
             "prompt": "prompt question instruction query input source src text sentence",
@@ -72,8 +76,9 @@ class TextGenerationProcessor(Processor[Completion]):
         whole_row=True,
         keep_spaces=True,
     )
-    export_recipe = _BundledLanguageModel(
-        heads=("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MarianMTModel")
+    head = _BundledHead(
+        name=task,
+        classes=("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MarianMTModel"),
     )
 
     def __init__(
@@ -81,7 +86,7 @@ class TextGenerationProcessor(Processor[Completion]):
         *,
         template: str | None = None,
         chat: bool = False,
-        bleu_tokenizer: str = "13a",
+        bleu_tokenizer: str | None = None,
         **options: Unpack[GenerateOptions],
     ) -> None:
         self._stops: list[str] = sampling_options(options).get("stop", [])
@@ -107,10 +112,13 @@ class TextGenerationProcessor(Processor[Completion]):
 
     @classmethod
     def from_client(
-        cls, client: Described, *, checkpoint: str | os.PathLike[str] | None = None, **options: Any
+        cls, client: Any, *, checkpoint: str | os.PathLike[str] | None = None, **options: Any
     ) -> Self:
         """Build the processor for a served model, which need record no checkpoint."""
-        made = cls.from_pretrained(checkpoint, **options) if checkpoint else cls(**options)
+        trusted = options.pop("trust_remote_code", False)
+        if not checkpoint:
+            return cls(**options).for_model(client)
+        made = cls.from_pretrained(checkpoint, trust_remote_code=trusted, **options)
         return made.for_model(client)
 
     @classmethod
@@ -127,9 +135,15 @@ class TextGenerationProcessor(Processor[Completion]):
             example["reference"] = _read_references(cells["label"], reader)
         return example
 
-    def for_model(self, client: Described) -> Self:
+    def for_model(self, client: Any) -> Self:
         fitted = super().for_model(client)
-        fitted._defaults = greedy_defaults(client.spec, self.options, _MAX_TOKENS)
+        assert fitted.served_model
+        spec = fitted.served_model.spec
+        # The bundled models never sample unasked, and follow a checkpoint's beams and length.
+        follows_checkpoint = spec.parameters.get("fastnn_decoding") == "checkpoint"
+        fitted._defaults = (
+            {} if follows_checkpoint else greedy_defaults(spec, self.options, _MAX_TOKENS)
+        )
         return fitted
 
     def encode(self, example: Mapping[str, Any]) -> Row:
@@ -137,8 +151,11 @@ class TextGenerationProcessor(Processor[Completion]):
         keywords = {**self.options, **self._defaults, "prompt": self._prompt(example), **image}
         return Row(keywords)
 
-    def decode(self, outputs: Sequence[Mapping[str, Any]], rows: Sequence[Row]) -> Completion:
-        done, most = Completion(**outputs[0]), rows[0].get("max_tokens")
+    def decode_batch(self, outputs: Mapping[str, Any], rows: Sequence[Row]) -> list[Completion]:
+        return list(map(self._completion, split_outputs(outputs, len(rows)), rows))
+
+    def _completion(self, fields: Mapping[str, Any], row: Row) -> Completion:
+        done, most = Completion(**fields), row.get("max_tokens")
         # TensorRT-LLM keeps a stop string in the text, and its ensemble gives no finish reason.
         ends = [done.text.index(stop) for stop in self._stops if stop in done.text]
         if ends:
@@ -152,7 +169,7 @@ class TextGenerationProcessor(Processor[Completion]):
         if reference is None and not self.template:
             reference = _without_answer(example.get("messages") or example.get("prompt"))[1]
         if reference is None:
-            raise InputError(
+            raise MissingKey(
                 "it has no 'reference' to score against; in a file, name its column with "
                 "--label-column"
             )

@@ -13,19 +13,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fastnn_client._errors import InputError
+from fastnn_client import InputError, ServedModel
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.perplexity import Perplexity, perplexity
-from fastnn_client.processors.base import Described, Verdict
 from fastnn_client.processors.cells import as_list, exact_text, number
 from fastnn_client.processors.checkpoints import position_limit, token_limit
 from fastnn_client.processors.dummy_inputs import takes
 from fastnn_client.processors.examples import echo_inputs, require, require_text
 from fastnn_client.processors.file_columns import TEXT_NAMES, CellReader, FileColumns
-from fastnn_client.processors.heads import CheckpointFacts, ExportRecipe
-from fastnn_client.processors.rows import Row, as_array, find_output, require_numbers
+from fastnn_client.processors.heads import CheckpointFacts, Head
+from fastnn_client.processors.outputs import find_output, require_numbers
+from fastnn_client.processors.rows import Row, as_array
+from fastnn_client.processors.scoring import Verdict
 from fastnn_client.processors.text.base import TextProcessor
-from fastnn_client.processors.text.tokenizing import encode_texts
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -103,7 +103,7 @@ def _score(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, t
     return logprobs.squeeze(last), logits.argmax(last)
 
 
-class _CausalExport(ExportRecipe):
+class _CausalHead(Head):
     def suits(self, facts: CheckpointFacts) -> bool:
         # With modules.json, sentence-transformers uses the causal model as an encoder.
         return super().suits(facts) and not facts.has_file("modules.json")
@@ -145,15 +145,17 @@ class LanguageModelingProcessor(TextProcessor[Likelihood]):
     """
 
     task = "language-modeling"
+    side_effect_free = True
     file_columns = FileColumns(
         inputs={"text": f"{TEXT_NAMES} page"},
         instead={"input_ids": "input_ids"},
         extras=("attention_mask",),
         keep_spaces=True,
     )
-    export_recipe = _CausalExport(
+    head = _CausalHead(
+        name=task,
         auto_class="AutoModelForCausalLM",
-        heads=("ForCausalLM", "LMHeadModel"),
+        classes=("ForCausalLM", "LMHeadModel"),
         outputs=_TOKEN_SCORES,
         max_batch_size=8,  # the server still holds the logits
     )
@@ -190,8 +192,10 @@ class LanguageModelingProcessor(TextProcessor[Likelihood]):
             )
 
     @classmethod
-    def _load(cls, checkpoint: str | os.PathLike[str], trust_remote_code: bool) -> tuple[Any, Any]:
-        tokenizer, config = super()._load(checkpoint, trust_remote_code)
+    def load_checkpoint(
+        cls, checkpoint: str | os.PathLike[str], trust_remote_code: bool
+    ) -> tuple[Any, Any]:
+        tokenizer, config = super().load_checkpoint(checkpoint, trust_remote_code)
         if any(name.endswith("ForMaskedLM") for name in config.architectures or ()):
             raise InputError(f"{os.fspath(checkpoint)} {_IS_AN_ENCODER}")
         # A perplexity depends on the window, so this takes the harness's: the config's limit first.
@@ -200,8 +204,8 @@ class LanguageModelingProcessor(TextProcessor[Likelihood]):
         return tokenizer, config
 
     @classmethod
-    def from_client(cls, client: Described, **options: Any) -> Self:
-        require_scoring_model(client)  # before a checkpoint is asked for in vain
+    def from_client(cls, client: Any, **options: Any) -> Self:
+        require_scoring_model(ServedModel.of(client))  # before a checkpoint is asked for in vain
         return super().from_client(client, **options)
 
     @classmethod
@@ -210,12 +214,12 @@ class LanguageModelingProcessor(TextProcessor[Likelihood]):
             return {name: as_list(cells[name], name) for name in _TOKEN_COLUMNS if name in cells}
         return {"text": exact_text(cells["text"], "text")}  # its spaces are tokens too
 
-    def for_model(self, client: Described) -> Self:
-        require_scoring_model(client)
-        fitted = super().for_model(client)
-        optional = {declared.name for declared in client.spec.inputs if declared.optional}
-        fitted._inputs = set(fitted._shapes) - (optional & set(_WORD_LISTS))
-        outputs = _output_names(client)
+    def for_model(self, client: Any) -> Self:
+        require_scoring_model(model := ServedModel.of(client))
+        fitted = super().for_model(model)
+        optional = {name for name, declared in model.inputs.items() if declared.optional}
+        fitted._inputs = set(model.inputs) - (optional & set(_WORD_LISTS))
+        outputs = set(model.outputs)
         fitted._scored_by_server = outputs >= set(_TOKEN_SCORES)
         if fitted._scored_by_server and fitted.fixed_width:
             fitted.max_length = min(fitted.max_length, fitted.fixed_width - 1)
@@ -230,7 +234,7 @@ class LanguageModelingProcessor(TextProcessor[Likelihood]):
 
     def encode_batch(self, examples: Sequence[Mapping[str, Any]]) -> list[list[Row]]:
         texts = [require_text(one, "text") for one in examples if one.get("input_ids") is None]
-        encodings, encoded = encode_texts(self._backend, texts), []
+        encodings, encoded = iter(self.batch_tokenizer.whole(texts, special=False)), []
         for example in examples:
             if example.get("input_ids") is None:
                 ids = np.array(next(encodings).ids, np.int64)
@@ -295,8 +299,8 @@ class LanguageModelingProcessor(TextProcessor[Likelihood]):
     def _as_prompt(self, ids: Ids) -> str:
         """The text from which a server that tokenizes gets these very tokens."""
         for own in (ids, ids[1:]):  # its tokenizer may add the start token
-            text: str = self._backend.decode(own.tolist(), skip_special_tokens=False)
-            if self._backend.encode(text).ids == ids.tolist():
+            text = self.batch_tokenizer.decode(own.tolist(), skip_special_tokens=False)
+            if self.batch_tokenizer.whole([text])[0].ids == ids.tolist():
                 return text
         raise InputError(
             "the model takes text, and no text gives exactly the tokens of one of its windows; "
@@ -340,7 +344,7 @@ class LanguageModelingProcessor(TextProcessor[Likelihood]):
         if example.get("input_ids") is None:
             return require_text(example, "text")
         _, ids = self._with_context(example, self._unmasked_ids(example))
-        return str(self._backend.decode(ids.tolist()))
+        return self.batch_tokenizer.decode(ids.tolist())
 
     def default_metrics(self) -> dict[str, Metric]:
         return {"perplexity": Perplexity()}
@@ -361,27 +365,25 @@ class LanguageModelingProcessor(TextProcessor[Likelihood]):
     def same_prediction(self, first: Likelihood, second: Likelihood) -> bool:
         return math.isclose(first.logprob, second.logprob, rel_tol=1e-3, abs_tol=1e-3)
 
+    def distance(self, first: Likelihood, second: Likelihood) -> float:
+        return abs(first.logprob - second.logprob) / max(first.tokens, 1)
 
-def require_scoring_model(client: Described) -> None:
+
+def require_scoring_model(model: ServedModel) -> None:
     """Refuse a model that can only generate."""
-    name, inputs = client.spec.name, [declared.name for declared in client.spec.inputs]
+    name, inputs = model.name, list(model.inputs)
     if "sampling_parameters" in inputs:
         raise InputError(
             f"model {name!r} has the signature of the vLLM backend, which never returns the "
             "log-probabilities of a prompt, so it cannot score a text. Serve the checkpoint for "
             "that with: fastnn export CHECKPOINT --task language-modeling"
         )
-    takes_text = any(declared.datatype == "BYTES" for declared in client.spec.inputs)
-    if takes_text and "input_ids" not in inputs and "context_logits" not in _output_names(client):
+    takes_text = any(declared.datatype == "BYTES" for declared in model.spec.inputs)
+    if takes_text and "input_ids" not in inputs and "context_logits" not in model.outputs:
         raise InputError(
             f"model {name!r} cannot score a text: it neither takes input_ids nor gives "
             f"context_logits. It takes {', '.join(inputs)}"
         )
-
-
-def _output_names(client: Described) -> set[str]:
-    renamed = {theirs: ours for ours, theirs in getattr(client, "output_names", {}).items()}
-    return {renamed.get(output.name, output.name) for output in client.spec.outputs}
 
 
 def _from_token_scores(logprobs: torch.Tensor, greedy: torch.Tensor, row: Row) -> Likelihood:

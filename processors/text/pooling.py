@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastnn_client._errors import InputError
+from fastnn_client import InputError
 from fastnn_client.processors.checkpoints import read_settings
 from fastnn_client.processors.rows import Array
 

@@ -3,40 +3,40 @@
 from __future__ import annotations
 
 import ast
-import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastnn_client._errors import InputError
+from fastnn_client import InputError
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.squad import SquadScores, answer_f1
-from fastnn_client.processors.base import Described, Verdict
 from fastnn_client.processors.cells import clean_text, exact_text, shown, written_list
 from fastnn_client.processors.checkpoints import token_limit
 from fastnn_client.processors.examples import echo_inputs, require, require_text
 from fastnn_client.processors.file_columns import CellReader, FileColumns
-from fastnn_client.processors.heads import ExportRecipe
+from fastnn_client.processors.heads import Head
 from fastnn_client.processors.labels import require_score
-from fastnn_client.processors.rows import Row, find_output, outputs_named
-from fastnn_client.processors.text.base import TextProcessor, check_overlap, trim
-from fastnn_client.processors.text.tokenizing import encode_texts, enough_ids
-from fastnn_client.processors.text.word_cache import WordCache
+from fastnn_client.processors.outputs import find_output, outputs_named
+from fastnn_client.processors.rows import Columns, Row, Rows
+from fastnn_client.processors.scoring import Verdict
+from fastnn_client.processors.text.base import (
+    TextProcessor,
+    check_overlap,
+    refuse_raw_text_model,
+    trim,
+)
+from fastnn_client.processors.text.tokenizing import flattened, place_of
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-_log = logging.getLogger(__name__)
 
 _USUAL_LENGTH = 384  # what SQuAD checkpoints are trained and scored with
 _NO_ANSWER = "(no answer)"
-
-_Tokens = tuple[list[int], list[int]]  # ids, and the two offsets of each in turn
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,7 @@ class _Window(NamedTuple):
     offsets: NDArray[np.int64]  # of all the context's tokens
     covers: range  # which of those the window holds
     position: int  # where they begin in the row
+    no_answer: int  # the place in the row of the token that stands for that
 
 
 class QuestionAnsweringProcessor(TextProcessor[Answer]):
@@ -91,6 +92,7 @@ class QuestionAnsweringProcessor(TextProcessor[Answer]):
     """
 
     task = "question-answering"
+    side_effect_free = True
     file_columns = FileColumns(
         inputs={"question": "question query", "context": "context passage paragraph document text"},
         label="answers answer answer_text label",
@@ -98,9 +100,10 @@ class QuestionAnsweringProcessor(TextProcessor[Answer]):
         keep_spaces=True,  # offsets index the text as the file has it
         layouts=("squad",),
     )
-    export_recipe = ExportRecipe(
+    head = Head(
+        name=task,
         auto_class="AutoModelForQuestionAnswering",
-        heads=("ForQuestionAnswering",),
+        classes=("ForQuestionAnswering",),
         outputs=("start_logits", "end_logits"),
     )
 
@@ -121,14 +124,11 @@ class QuestionAnsweringProcessor(TextProcessor[Answer]):
             self.max_length = min(_USUAL_LENGTH, token_limit(tokenizer) or _USUAL_LENGTH)
         if min(max_answer_length, n_best) < 1:
             raise InputError("max_answer_length and n_best must each be at least 1")
-        self._word_offsets: WordCache[_Tokens] = WordCache()
         self.overlap = check_overlap(overlap, self.max_length)
         self.max_answer_length = max_answer_length
         self.n_best = n_best
         self.allow_no_answer = allow_no_answer
         self.no_answer_threshold = no_answer_threshold
-        self._cls_id = tokenizer.cls_token_id
-        self._warned = False
 
     @classmethod
     def read_row(cls, cells: Mapping[str, Any], reader: CellReader) -> dict[str, Any]:
@@ -145,75 +145,67 @@ class QuestionAnsweringProcessor(TextProcessor[Answer]):
     @classmethod
     def options_for(cls, examples: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
         # SQuAD 2 is told from SQuAD 1 by its questions without an answer.
-        unanswerable = any(example.get("answers") == [] for example in examples)
+        unanswerable = any(
+            example.get("answers") is not None and not _answer_texts(example["answers"])
+            for example in examples
+        )
         return {"allow_no_answer": True} if unanswerable else {}
 
-    def for_model(self, client: Described) -> Self:
-        self._refuse_raw_text_model(client)
-        return super().for_model(client)
+    def for_model(self, client: Any) -> Self:
+        refuse_raw_text_model(fitted := super().for_model(client))
+        return fitted
 
-    def encode_batch(self, examples: Sequence[Mapping[str, Any]]) -> list[list[Row]]:
-        contexts = [require_text(example, "context") for example in examples]
-        questions = [require_text(example, "question").strip() for example in examples]
-        distinct = list(dict.fromkeys(contexts))  # several questions often share one
-        tokenized = dict(zip(distinct, self._with_offsets(distinct), strict=True))
-        template = self._templates[2]
-        room = self.max_length - template.special
-        pairs, notes, counts = [], [], []
-        for asked, context in zip(enough_ids(self._ids, questions, room), contexts, strict=True):
-            given, offsets = tokenized[context]
-            question = asked[: max(room // 2, room - len(given))]
-            windows = list(self._windows(len(given), max(room - len(question), 1), self.overlap))
-            counts.append(len(windows))
-            for covers in windows:
-                pairs.append(pair := [question, given[covers.start : covers.stop]])
-                window = _Window(context, offsets, covers, template.start_of(1, pair))
-                notes.append((window, len(question) < len(asked)))
-        rows = self._rows(pairs)
-        for row, note in zip(rows, notes, strict=True):
-            row.context, row.truncated = note
-        remaining = iter(rows)
-        return [list(islice(remaining, count)) for count in counts]
-
-    def _with_offsets(self, texts: Sequence[str]) -> list[tuple[list[int], NDArray[np.int64]]]:
-        """Each text's ids, and the first and past-the-last character of each token."""
-
-        def tokenize(own: Sequence[str]) -> list[_Tokens]:
-            encodings = encode_texts(self._backend, own, offsets=True)
-            return [(one.ids, list(chain.from_iterable(one.offsets))) for one in encodings]
-
-        if self._words is None:
-            return [(ids, _pairs(edges)) for ids, edges in tokenize(texts)]
-        split = [text.split(" ") for text in texts]
-        known, found = self._word_offsets.lookup(split, tokenize), []
-        for words in split:
-            ids, edges = zip(*map(known.__getitem__, words), strict=True)
-            steps = np.fromiter(map(len, words), np.int64, len(words)) + 1
-            starts = np.repeat(steps.cumsum() - steps, list(map(len, ids)))
-            offsets = _pairs(list(chain.from_iterable(edges))) + starts[:, None]
-            found.append((list(chain.from_iterable(ids)), offsets))
-        return found
+    def encode_batch(self, examples: Sequence[Mapping[str, Any]]) -> Columns:
+        pairs = [
+            (require_text(e, "question").strip(), require_text(e, "context")) for e in examples
+        ]
+        encodings, pieces, windows, truncated, counts = [], [], [], [], []
+        for (_, context), whole in zip(
+            pairs, self.batch_tokenizer.whole(pairs, offsets=True), strict=True
+        ):
+            asked, given = place_of(whole, 0), place_of(whole, 1)
+            room = self.max_length - (len(whole) - len(asked) - len(given))
+            lost = asked[max(room // 2, room - len(given)) :]
+            before = (
+                [range(lost.start), range(lost.stop, given.start)] if lost else [range(given.start)]
+            )
+            after, position = range(given.stop, len(whole)), given.start - len(lost)
+            offsets = flattened(whole.offsets[given.start : given.stop])[0].reshape(-1, 2)
+            # Most tokenizers put that token first, and XLNet's last.
+            is_last = (
+                self.allow_no_answer and after and whole.ids[-1] == self.tokenizer.cls_token_id
+            )
+            own = list(
+                self.windows(len(given), max(room - len(asked) + len(lost), 1), self.overlap)
+            )
+            for covers in own:
+                encodings.append(whole)
+                pieces.append([*before, given[covers.start : covers.stop], after])
+                windows.append(_Window(context, offsets, covers, position, -1 if is_last else 0))
+            truncated += [bool(lost)] * len(own)
+            counts.append(len(own))
+        inputs, lengths = self.cut_rows(encodings, pieces), [sum(map(len, own)) for own in pieces]
+        return Columns(inputs, lengths, contexts=windows, truncated=truncated, counts=counts)
 
     def outputs_read(self, available: Sequence[str]) -> Sequence[str]:
         return outputs_named(available, "start_logits", "end_logits")
 
     def decode_batch(self, outputs: Mapping[str, Any], rows: Sequence[Row]) -> list[Any]:
         """Each row's start and end logits, without its padding."""
-        starts, places = self._per_token(find_output(outputs, "start_logits"), rows, rank=1)
-        ends, end_places = self._per_token(find_output(outputs, "end_logits"), rows, rank=1)
+        starts, places = self.per_token(find_output(outputs, "start_logits"), rows, rank=1)
+        ends, end_places = self.per_token(find_output(outputs, "end_logits"), rows, rank=1)
         return [(starts[i, places[i]], ends[i, end_places[i]]) for i in range(len(rows))]
 
     def join_rows(self, parts: Sequence[Any], rows: Sequence[Row]) -> Answer:
-        first: _Window = rows[0].context
+        windows: list[_Window] = Rows.of(rows).contexts
+        first = windows[0]
         longest = min(self.max_answer_length, self.max_length)
         # spans[i, n] is for context tokens i to i + n, in the window that rates them best.
         logits = np.full(len(first.offsets) * longest + 1, -np.inf, np.float32)
         spans, nothing = logits[:-1].reshape(-1, longest), np.inf
-        for (starts, ends), row in zip(parts, rows, strict=True):
+        for (starts, ends), (_, _, covers, position, cls) in zip(parts, windows, strict=True):
             if self.allow_no_answer:
-                cls = int(np.argmax(row["input_ids"] == self._cls_id))
                 nothing = min(nothing, float(starts[cls] + ends[cls]))
-            _, _, covers, position = row.context
             inside = slice(position, position + len(covers))
             own = spans[covers.start : covers.stop]
             np.maximum(own, starts[inside, None] + _following(ends[inside], longest), out=own)
@@ -268,11 +260,10 @@ class QuestionAnsweringProcessor(TextProcessor[Answer]):
         texts = _answer_texts(require(example, "answers"))
         if not all(isinstance(text, str) for text in texts):
             raise InputError(f"'answers' must be a list of strings, not {example['answers']!r:.80}")
-        if not (texts or self.allow_no_answer or self._warned):
-            self._warned = True
-            _log.warning(
-                "Some questions have no answer, but the model must give one. "
-                "For a SQuAD 2 model, allow it none (allow_no_answer)."
+        if not (texts or self.allow_no_answer or "allow_no_answer" in self.options_given):
+            raise InputError(
+                "it has no answer. Say whether the model may give none, as in SQuAD 2, with the "
+                "option allow_no_answer"
             )
         return list(map(str, texts))
 
@@ -290,22 +281,20 @@ class QuestionAnsweringProcessor(TextProcessor[Answer]):
     def same_prediction(self, first: Answer, second: Answer) -> bool:
         return (first.start, first.end) == (second.start, second.end)
 
+    def distance(self, first: Answer, second: Answer) -> float:
+        return abs(first.score - second.score)
+
     def as_example(self, example: Any) -> Any:
         if isinstance(example, tuple | list) and len(example) == 2:
             return {"question": example[0], "context": example[1]}
         return super().as_example(example)
 
 
-def _pairs(edges: list[int]) -> NDArray[np.int64]:
-    return np.fromiter(edges, np.int64, len(edges)).reshape(-1, 2)
-
-
 def _following(values: NDArray[np.float32], width: int) -> NDArray[np.float32]:
-    """A view whose row i is `values[i : i + width]`, filled up with minus infinity."""
+    """An array whose row i is `values[i : i + width]`, filled up with minus infinity."""
     padded = np.full(len(values) + width, -np.inf, np.float32)
     padded[: len(values)] = values
-    # As sliding_window_view, whose checks take longer than the rest of an answer.
-    return np.ndarray((len(values), width), np.float32, padded, strides=2 * padded.strides)
+    return padded.take(np.arange(len(values))[:, None] + np.arange(width))
 
 
 def _answer_texts(answers: Any) -> list[Any]:

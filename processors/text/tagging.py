@@ -7,16 +7,15 @@ import unicodedata
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from fastnn_client._errors import InputError
+from fastnn_client import InputError
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.classification import IGNORED
 from fastnn_client.metrics.entities import OUTSIDE, EntityScores, find_entities, split_tag
-from fastnn_client.processors.base import Described, Verdict
 from fastnn_client.processors.cells import as_list, clean_text, exact_text, written_list
 from fastnn_client.processors.examples import (
     at_source,
@@ -25,30 +24,33 @@ from fastnn_client.processors.examples import (
     require_text,
 )
 from fastnn_client.processors.file_columns import TEXT_NAMES, CellReader, FileColumns
-from fastnn_client.processors.heads import ExportRecipe
+from fastnn_client.processors.heads import Head
 from fastnn_client.processors.labels import CheckpointLabels, ClassId, Labels, as_number
-from fastnn_client.processors.rows import Row, find_output, outputs_named
-from fastnn_client.processors.text.base import TextProcessor, check_overlap, trim
+from fastnn_client.processors.outputs import find_output, outputs_named
+from fastnn_client.processors.rows import Columns, Row, Rows
+from fastnn_client.processors.scoring import Verdict
+from fastnn_client.processors.text.base import (
+    TextProcessor,
+    check_overlap,
+    refuse_raw_text_model,
+    trim,
+)
 from fastnn_client.processors.text.token_ids import (
     BESIDE_IDS,
     by_kind,
     holds_ids,
-    read_token_columns,
+    read_tokens,
     token_cells,
 )
-from fastnn_client.processors.text.tokenizing import encode_texts
-from fastnn_client.processors.text.word_cache import WordCache
+from fastnn_client.processors.text.tokenizing import place_of
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 _NO_TOKEN = -1
 
-# What lies between two spaces: its ids, and each word with its start and its first token.
-_Chunk = tuple[list[int], Sequence[tuple[str, int, int]]]
 
-
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True)
 class Entity:
     """A run of words of one kind.
 
@@ -65,10 +67,6 @@ class Entity:
     start: int
     end: int
     score: float
-
-    def __init__(self, text: str, label: str, start: int, end: int, score: float) -> None:
-        # A frozen dataclass's own __init__ takes twice as long.
-        vars(self).update(text=text, label=label, start=start, end=end, score=score)
 
 
 @dataclass(frozen=True)
@@ -90,10 +88,20 @@ class _Words(NamedTuple):
     text: str
     words: Sequence[str]
     starts: Sequence[int]
-    first_tokens: list[int]
+    first_tokens: list[int]  # counted without the special ones
 
 
-_Tokenized = tuple[list[int], _Words]  # a text's ids, without special tokens
+class _Tokens(NamedTuple):
+    """An example that came tokenized, in the form of a tokenizer's result."""
+
+    ids: list[int]
+    type_ids: list[int]
+
+
+class _Window(NamedTuple):
+    words: _Words
+    covers: range  # which of the text's tokens the window holds
+    position: int  # where they begin in the row
 
 
 class TokenClassificationProcessor(TextProcessor[Tagging]):
@@ -112,6 +120,7 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
     """
 
     task = "token-classification"
+    side_effect_free = True
     file_columns = FileColumns(
         inputs={"text": f"tokens words {TEXT_NAMES}"},
         label="tags ner_tags ner labels label",
@@ -120,9 +129,9 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
         keep_spaces=True,  # offsets index the text as the file has it
         layouts=("conll",),
     )
-    _matches_class_names = True
-    export_recipe = ExportRecipe(
-        auto_class="AutoModelForTokenClassification", heads=("ForTokenClassification",)
+    shown_options = ("labels",)
+    head = Head(
+        name=task, auto_class="AutoModelForTokenClassification", classes=("ForTokenClassification",)
     )
 
     def __init__(
@@ -135,10 +144,8 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
         pad_widths: Sequence[int] = (),
     ) -> None:
         super().__init__(tokenizer, max_length=max_length, pad_widths=pad_widths)
-        self._chunks: WordCache[_Chunk] = WordCache()
-        self._keeps_words = not any(token.isalnum() for token in tokenizer.get_added_vocab())
         self.overlap = check_overlap(overlap, self.max_length)
-        self._splits_punctuation = type(self._backend.model).__name__ == "WordPiece"
+        self._splits_punctuation = type(tokenizer.backend_tokenizer.model).__name__ == "WordPiece"
         self._use_labels(Labels(labels))
 
     def _use_labels(self, labels: Labels) -> None:
@@ -150,7 +157,7 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
         self._own_tags = {name for name in labels.names if as_number(name) is None}
 
     @classmethod
-    def _settings(
+    def saved_options(
         cls, checkpoint: str | os.PathLike[str], config: Any, options: Mapping[str, Any]
     ) -> dict[str, Any]:
         return {"labels": CheckpointLabels(config.id2label)}
@@ -180,115 +187,89 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
             raise InputError(f"there are {len(tokens)} tokens but {len(tags)} tags")
         return {"tokens": tokens, "tags": tags}
 
-    def for_model(self, client: Described) -> Self:
-        self._refuse_raw_text_model(client)
-        fitted = super().for_model(client)
-        fitted._use_labels(self.labels.for_model(client))
+    def for_model(self, client: Any) -> Self:
+        refuse_raw_text_model(fitted := super().for_model(client))
+        assert fitted.served_model
+        fitted._use_labels(self.labels.for_model(fitted.served_model))
         return fitted
 
-    def encode_batch(self, examples: Sequence[Mapping[str, Any]]) -> list[list[Row]]:
-        room = self.max_length - self._templates[1].special
-        texts, contexts, counts = [], [], []
-        for ids, words in by_kind(examples, self._read_ids, self._tokenize):
-            fits = len(ids) <= room
-            windows = (
-                [range(len(ids))] if fits else list(self._windows(len(ids), room, self.overlap))
-            )
-            counts.append(len(windows))
-            for covers in windows:
-                texts.append([ids[covers.start : covers.stop]])
-                contexts.append((words, covers))
-        rows = self._rows(texts)
-        for row, context in zip(rows, contexts, strict=True):
-            row.context = context
-        remaining = iter(rows)
-        return [list(islice(remaining, count)) for count in counts]
+    def encode_batch(self, examples: Sequence[Mapping[str, Any]]) -> Columns:
+        return by_kind(examples, self._encode_ids, self._encode_texts)
 
-    def _tokenize(self, examples: Sequence[Mapping[str, Any]]) -> list[_Tokenized]:
+    def _encode_texts(self, examples: Sequence[Mapping[str, Any]]) -> Columns:
         split = [None if one.get("tokens") is None else _read_words(one) for one in examples]
         texts = [
             require_text(example, "text") if given is None else " ".join(given)
             for example, given in zip(examples, split, strict=True)
         ]
-        if self._words is not None:
-            return self._tokenize_by_word(texts, split)
-        encodings = encode_texts(self._backend, texts, offsets=True)
-        return [
-            (
-                one.ids,
-                self._find_words(text, one) if given is None else _place_words(text, given, one),
+        found = []
+        for text, given, one in zip(
+            texts, split, self.batch_tokenizer.whole(texts, offsets=True), strict=True
+        ):
+            inner = place_of(one, 0)
+            offsets = one.offsets[inner.start : inner.stop]
+            if given is None:
+                words = self._find_words(text, offsets, one.word_ids[inner.start : inner.stop])
+            else:
+                words = _place_words(text, given, offsets)
+            found.append((one, inner, len(one), words))
+        return self._in_windows(found)
+
+    def _in_windows(self, examples: Sequence[tuple[Any, range, int, _Words]]) -> Columns:
+        """From each example's tokens, the place of its text in them, their number and its words."""
+        encodings, pieces, windows, counts = [], [], [], []
+        for encoding, inner, length, words in examples:
+            room = self.max_length - (length - len(inner))
+            own = (
+                list(self.windows(len(inner), room, self.overlap))
+                if len(inner) > room
+                else [range(len(inner))]
             )
-            for text, given, one in zip(texts, split, encodings, strict=True)
-        ]
+            counts.append(len(own))
+            for covers in own:
+                encodings.append(encoding)
+                text = inner[covers.start : covers.stop]
+                pieces.append([range(inner.start), text, range(inner.stop, length)])
+                windows.append(_Window(words, covers, inner.start))
+        lengths = [sum(map(len, own)) for own in pieces]
+        return Columns(self.cut_rows(encodings, pieces), lengths, contexts=windows, counts=counts)
 
-    def _tokenize_by_word(
-        self, texts: Sequence[str], split: Sequence[list[str] | None]
-    ) -> list[_Tokenized]:
-        pairs = list(zip(texts, split, strict=True))
-        chunked = [text.split(" ") if given is None else given for text, given in pairs]
-        known, tokenized = self._chunks.lookup(chunked, self._read_chunks), []
-        for (text, given), chunks in zip(pairs, chunked, strict=True):
-            ids: list[int] = []
-            words, starts, firsts, at = [], [], [], 0
-            for chunk in chunks:
-                own, inside = known[chunk]
-                if given is not None:
-                    words.append(chunk)
-                    starts.append(at)
-                    firsts.append(len(ids) if own else _NO_TOKEN)
-                else:
-                    for word, start, first in inside:
-                        words.append(word)
-                        starts.append(at + start)
-                        firsts.append(len(ids) + first)
-                ids += own
-                at += len(chunk) + 1
-            tokenized.append((ids, _Words(text, words, starts, firsts)))
-        return tokenized
-
-    def _read_chunks(self, chunks: list[str]) -> list[_Chunk]:
-        # Letters and digits are one word, which saves asking the tokenizer for offsets.
-        plain = [one for one in chunks if one.isascii() and one.isalnum() and self._keeps_words]
-        read: dict[str, _Chunk] = {
-            chunk: (encoding.ids, ((chunk, 0, 0),))
-            for chunk, encoding in zip(plain, encode_texts(self._backend, plain), strict=True)
-        }
-        rest = [one for one in chunks if one not in read]
-        for chunk, one in zip(rest, encode_texts(self._backend, rest, offsets=True), strict=True):
-            _, words, starts, firsts = self._find_words(chunk, one)
-            read[chunk] = one.ids, tuple(zip(words, starts, firsts, strict=True))
-        return [read[chunk] for chunk in chunks]
-
-    def _read_ids(self, examples: Sequence[Mapping[str, Any]]) -> list[_Tokenized]:
+    def _encode_ids(self, examples: Sequence[Mapping[str, Any]]) -> Columns:
         """A word starts at each token that has a tag or, without tags, at every token."""
         found = []
         for example in examples:
-            ids, tags = self._own_tokens(example)
-            firsts = [i for i in range(len(ids)) if tags is None or not _is_ignored(tags[i])]
-            pieces = (ids[start:stop] for start, stop in pairwise([*firsts, len(ids)]))
-            words = [self._backend.decode(piece, False).strip() for piece in pieces]
-            found.append((ids, _Words(" ".join(words), words, _starts(words), firsts)))
-        return found
+            ids, inner, tags = self._own_tokens(example)
+            firsts = [i for i in range(len(inner)) if tags is None or not _is_ignored(tags[i])]
+            pieces = (inner[start:stop] for start, stop in pairwise([*firsts, len(inner)]))
+            words = [
+                self.batch_tokenizer.decode(ids[p.start : p.stop], False).strip() for p in pieces
+            ]
+            placed = _Words(" ".join(words), words, _starts(words), firsts)
+            found.append((_Tokens(ids, [0] * len(ids)), inner, len(ids), placed))
+        return self._in_windows(found)
 
-    def _own_tokens(self, example: Mapping[str, Any]) -> tuple[list[int], list[Any] | None]:
-        """A tokenized example's ids and tags, without its padding and special tokens."""
-        columns = read_token_columns([example], ["attention_mask"])
-        ids = columns["input_ids"][0].tolist()
-        kept = np.flatnonzero(columns.get("attention_mask", [np.ones(len(ids))])[0]).tolist()
-        template = self._templates[1]
-        start = template.start_of(0, [[]])
-        inner = kept[start : len(kept) - template.special + start]
-        if template.fill([[ids[i] for i in inner]]) != [ids[i] for i in kept]:
+    def _own_tokens(self, example: Mapping[str, Any]) -> tuple[list[int], range, list[Any] | None]:
+        """A tokenized example's unpadded ids, the place of its text in them, and its tags."""
+        columns, (length,) = read_tokens([example], ["attention_mask"])
+        kept = np.flatnonzero(columns.get("attention_mask", np.ones(length)))
+        ids = columns["input_ids"][kept].tolist()
+        (sample,) = self.batch_tokenizer.whole([self.tokenizer.unk_token or "a"])
+        text = place_of(sample, 0)
+        inner = range(text.start, len(ids) - len(sample) + text.stop)
+        if [ids[: inner.start], ids[inner.stop :]] != [
+            sample.ids[: text.start],
+            sample.ids[text.stop :],
+        ]:
             raise InputError("its 'input_ids' lack the special tokens of the model's tokenizer")
         tags = example.get("tags", example.get("labels"))
-        if tags is not None and not (hasattr(tags, "__len__") and len(tags) == len(ids)):
-            raise InputError(f"it needs a tag, or {IGNORED}, for each of its {len(ids)} tokens")
-        return [ids[i] for i in inner], None if tags is None else [tags[i] for i in inner]
+        if tags is not None and not (hasattr(tags, "__len__") and len(tags) == length):
+            raise InputError(f"it needs a tag, or {IGNORED}, for each of its {length} tokens")
+        return ids, inner, None if tags is None else [tags[kept.item(i)] for i in inner]
 
-    def _find_words(self, text: str, encoding: Any) -> _Words:
+    def _find_words(self, text: str, offsets: list[tuple[int, int]], word_ids: list[int]) -> _Words:
         spans: list[tuple[int, int]] = []
-        first_tokens, previous, reached, word_ids = [], None, 0, encoding.word_ids
-        for token, edges in enumerate(encoding.offsets):
+        first_tokens, previous, reached = [], None, 0
+        for token, edges in enumerate(offsets):
             start, end = edges
             if start == end or text[start].isspace() or text[end - 1].isspace():
                 start, end = trim(text, start, end)
@@ -321,20 +302,21 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
     def decode_batch(self, outputs: Mapping[str, Any], rows: Sequence[Row]) -> list[Any]:
         """The likeliest tag of each token of the text, and its probability."""
         output = find_output(outputs, "logits", or_only=True)
-        logits, places = self._per_token(output, rows, rank=2)
+        logits, places = self.per_token(output, rows, rank=2)
         self.labels.check_count(logits.shape[2])
         by_tag = np.ascontiguousarray(logits.transpose(2, 0, 1))  # numpy is slow on a short axis
         scores = 1 / np.exp(by_tag - by_tag.max(0)).sum(0)
-        start = self._templates[1].start_of(0, [[]])
-        columns = logits.argmax(2).tolist(), scores.tolist(), places
-        return [
-            (tags[place.start + start :], own[place.start + start :])
-            for tags, own, place in zip(*columns, strict=True)
-        ]
+        windows = Rows.of(rows).contexts
+        starts = (own.start + window.position for own, window in zip(places, windows, strict=True))
+        columns = logits.argmax(2).tolist(), scores.tolist(), starts
+        return [(tags[start:], own[start:]) for tags, own, start in zip(*columns, strict=True)]
 
     def join_rows(self, parts: Sequence[Any], rows: Sequence[Row]) -> Tagging:
-        text, words, starts, first_tokens = rows[0].context[0]
-        tag_ids, scores = parts[0] if len(parts) == 1 else _most_central(parts, rows)
+        windows: list[_Window] = Rows.of(rows).contexts
+        text, words, starts, first_tokens = windows[0].words
+        tag_ids, scores = (
+            parts[0] if len(parts) == 1 else _most_central(parts, [one.covers for one in windows])
+        )
         names = self.labels.names
         tags = [OUTSIDE if i == _NO_TOKEN else names[tag_ids[i]] for i in first_tokens]
         entities = []
@@ -365,7 +347,7 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
 
     def target(self, example: Mapping[str, Any]) -> list[str]:
         if holds_ids(example):
-            given = self._own_tokens(example)[1]
+            given = self._own_tokens(example)[2]
             tags = require(example, "tags") if given is None else given
             return [self._read_tag(tag) for tag in tags if not _is_ignored(tag)]
         words, tags = _read_words(example), require(example, "tags")
@@ -446,18 +428,17 @@ def _starts(words: list[str]) -> list[int]:
     return list(accumulate([len(word) + 1 for word in words], initial=0))[:-1]
 
 
-def _place_words(text: str, words: list[str], encoding: Any) -> _Words:
+def _place_words(text: str, words: list[str], offsets: list[tuple[int, int]]) -> _Words:
     """Each word's characters, and its first token. A tokenizer may drop a word altogether."""
-    starts, token_starts = _starts(words), [start for start, _ in encoding.offsets]
+    starts, token_starts = _starts(words), [start for start, _ in offsets]
     ends = (start + len(word) for start, word in zip(starts, words, strict=True))
     # A token may start at the space before its word.
     bounds = [0, *[bisect_left(token_starts, end) for end in ends]]
     return _Words(text, words, starts, [a if a < b else _NO_TOKEN for a, b in pairwise(bounds)])
 
 
-def _most_central(parts: Sequence[Any], rows: Sequence[Row]) -> tuple[list[int], list[float]]:
+def _most_central(parts: Sequence[Any], windows: Sequence[range]) -> tuple[list[int], list[float]]:
     """Each token's tag and its probability, from the window in which it is most central."""
-    windows = [row.context[1] for row in rows]
     seams = [0, *((a.stop + b.start) // 2 for a, b in pairwise(windows)), windows[-1].stop]
     tag_ids, scores = [], []
     for (tags, own), covers, (start, stop) in zip(parts, windows, pairwise(seams), strict=True):

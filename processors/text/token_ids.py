@@ -1,19 +1,28 @@
 """Reading examples that hold `input_ids`, and padding ids as their model needs."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+import math
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import reduce
+from itertools import groupby
+from operator import iadd
+from typing import Any
 
-from fastnn_client._errors import InputError
-from fastnn_client._protocol.served_model import served_record
-from fastnn_client.processors.base import Described, Processor
+import numpy as np
+
+from fastnn_client import InputError
+from fastnn_client.processors.base import Processor
 from fastnn_client.processors.cells import as_list
 from fastnn_client.processors.examples import require
-from fastnn_client.processors.rows import Array, as_arrays
+from fastnn_client.processors.rows import Array, Columns, as_array, edges_of
 
-T = TypeVar("T")
-Encoder = Callable[[Sequence[Mapping[str, Any]]], list[T]]
+Encoder = Callable[[Sequence[Mapping[str, Any]]], Columns]
 
 BESIDE_IDS = ("attention_mask", "token_type_ids")
+
+_FIRST_WINDOW = "original_max_position_embeddings"
+_LONG_ROPE_NOTE = "Each row was sent alone, as with LongRoPE a result depends on the longest row."
 
 
 def holds_ids(example: Mapping[str, Any]) -> bool:
@@ -23,69 +32,80 @@ def holds_ids(example: Mapping[str, Any]) -> bool:
     return example.get("text") is None and example.get("tokens") is None
 
 
-def by_kind(
-    examples: Sequence[Mapping[str, Any]], of_ids: Encoder[T], of_text: Encoder[T]
-) -> list[T]:
+def by_kind(examples: Sequence[Mapping[str, Any]], of_ids: Encoder, of_text: Encoder) -> Columns:
     """Encode the examples that hold ids with one function, and the others with another."""
-    kinds = list(map(holds_ids, examples))
-    if not any(kinds):
-        return of_text(examples)
-    texts = iter(of_text([one for one, ids in zip(examples, kinds, strict=True) if not ids]))
-    tokenized = iter(of_ids([one for one, ids in zip(examples, kinds, strict=True) if ids]))
-    return [next(tokenized if ids else texts) for ids in kinds]
+    runs = groupby(examples, holds_ids)
+    return Columns.joined([(of_ids if ids else of_text)(list(run)) for ids, run in runs])
 
 
-def read_token_columns(
-    examples: Sequence[Mapping[str, Any]], keys: Sequence[str]
-) -> dict[str, list[Any]]:
-    """`input_ids` and each of `keys` as a column of new arrays, with None where one lacks it."""
-    given = as_arrays("input_ids", [require(example, "input_ids") for example in examples])
-    ids = [own if own.ndim == 1 and own.dtype.kind == "i" else _one_row(own) for own in given]
+def read_tokens(
+    examples: Sequence[Mapping[str, Any]], keys: Iterable[str]
+) -> tuple[dict[str, Array], Array]:
+    """`input_ids`, and those of `keys` that any example has, as flat arrays; and the lengths.
+
+    An example without a mask or type ids gets what transformers assumes.
+    """
+    ids, lengths = flat_column("input_ids", [require(one, "input_ids") for one in examples])
+    if ids.size and ids.dtype.kind not in "iu":
+        raise InputError(f"'input_ids' must be a list of integers, not {ids.dtype}")
     columns = {"input_ids": ids}
     for key in keys:
         values = [example.get(key) for example in examples]
         if key in columns or all(value is None for value in values):
             continue
-        columns[key] = arrays = as_arrays(key, values)
-        for number, (array, own) in enumerate(zip(arrays, given, strict=True)):
-            if array is None:
-                continue
-            if array.shape == own.shape:
-                if own.ndim == 2:
-                    arrays[number] = array[0]
-            elif key in BESIDE_IDS and array.shape != own.shape[-1:]:
-                raise InputError(
-                    f"it has {own.shape[-1]} tokens, but {key!r} is {list(array.shape)}"
-                )
-    return columns
+        usual = [int(key == "attention_mask")]
+        filled = [
+            usual * n if v is None else v for v, n in zip(values, lengths.tolist(), strict=True)
+        ]
+        columns[key], own = flat_column(key, filled)
+        if len(odd := np.flatnonzero(own != lengths)):
+            raise InputError(f"it has {lengths[odd[0]]} tokens, but {key!r} is [{own[odd[0]]}]")
+    return columns, lengths
 
 
-def _one_row(ids: Array) -> Array:
-    if ids.shape[:-1] not in ((), (1,)) or ids.dtype.kind not in "iu" or not ids.ndim:
-        raise InputError(
-            f"'input_ids' must be a list of integers, not {ids.dtype} {list(ids.shape)}"
-        )
-    return ids.reshape(-1)  # return_tensors gives one text a batch axis
+def flat_column(name: str, values: Sequence[Any]) -> tuple[Array, Array]:
+    """One row of numbers for each example, as a new flat array; and the lengths."""
+    if all(type(value) is list and value for value in values):
+        with suppress(TypeError, OverflowError):  # `array` takes only integers, and is quick
+            flat = np.frombuffer(array("q", reduce(iadd, values, [])), np.int64)
+            return flat, np.fromiter(map(len, values), np.int64, len(values))
+    arrays = [as_array(name, value) for value in values]
+    for own in arrays:
+        if not own.ndim or own.shape[:-1] not in ((), (1,)):  # return_tensors adds a batch axis
+            raise InputError(
+                f"{name!r} must be a list of integers, not {own.dtype} {list(own.shape)}"
+            )
+    filled = [own.reshape(-1) for own in arrays if own.size] or [np.zeros(0, np.int64)]
+    return np.concatenate(filled), np.array([own.size for own in arrays], np.int64)
 
 
-def unpadded(examples: Sequence[Mapping[str, Any]]) -> list[dict[str, Array]]:
-    """Each example's `input_ids` and any `token_type_ids`, without what its mask hides."""
-    columns = read_token_columns(examples, BESIDE_IDS)
-    rows = []
-    for values in zip(*columns.values(), strict=True):
-        row = {name: own for name, own in zip(columns, values, strict=True) if own is not None}
-        mask = row.pop("attention_mask", None)
-        if mask is not None and not all(mask.tolist()):
-            row = {name: own[mask != 0] for name, own in row.items()}
-        rows.append(row)
-    return rows
+def keep_tokens(
+    tokens: Mapping[str, Array], lengths: Array, kept: Array
+) -> tuple[dict[str, Array], Array]:
+    """The flat arrays with only the tokens that `kept` flags, and the lengths that are left."""
+    if kept.all():
+        return dict(tokens), lengths
+    before = edges_of(kept)[edges_of(lengths)]
+    return {name: flat[kept] for name, flat in tokens.items()}, np.diff(before)
 
 
-def cut_before_separator(row: dict[str, Any], max_length: int) -> dict[str, Any]:
-    """A long row's first tokens and its last one, of each value that has an entry for each."""
-    length = len(row["input_ids"])
-    kept = [*range(max_length - 1), length - 1]
-    return {name: own[kept] if own.shape[:1] == (length,) else own for name, own in row.items()}
+def tokens_that_fit(lengths: Array, real: Array, max_length: int) -> tuple[Array, Array]:
+    """Flags for the tokens to keep, and for the rows that lose a real one.
+
+    A long row loses its padding first. It then keeps its first tokens, and its last, the separator.
+    """
+    long = np.flatnonzero(lengths > max_length)
+    kept, truncated, edges = (
+        np.ones(len(real), bool),
+        np.zeros(len(lengths), bool),
+        edges_of(lengths),
+    )
+    for row in long:
+        own = kept[edges[row] : edges[row + 1]]
+        own[:] = real[edges[row] : edges[row + 1]]
+        lost = np.flatnonzero(own)[max_length - 1 : -1]
+        own[lost], truncated[row] = False, len(lost) > 0
+    return kept, truncated
 
 
 def token_cells(cells: Mapping[str, Any]) -> dict[str, Any]:
@@ -94,7 +114,9 @@ def token_cells(cells: Mapping[str, Any]) -> dict[str, Any]:
     return {key: as_list(cells[key], key) for key in keys if cells.get(key) is not None}
 
 
-def pad_as_model_needs(processor: Processor[Any], config: Mapping[str, Any]) -> None:
+def pad_as_model_needs(
+    processor: Processor[Any], config: Mapping[str, Any], max_length: int | None
+) -> None:
     """Set the padding with which a row's result does not depend on its batch.
 
     A decoder may count positions from the first column, and a decoder's classifier finds the last
@@ -110,16 +132,13 @@ def pad_as_model_needs(processor: Processor[Any], config: Mapping[str, Any]) -> 
         processor.pad_values = {**processor.pad_values, "input_ids": pad_id}
     elif "pad_token_id" in text_config and classifies_sequences(config):
         processor.max_batch_rows, processor.pad_widths = 1, ()  # it would read the padding
-
-
-def served_config(client: Described) -> Mapping[str, Any]:
-    """The served version's `config.json`, if any, with the class that was really exported."""
-    record = served_record(client)
-    return (
-        {**record.config, "architectures": [record.architecture]}
-        if record.architecture
-        else record.config
-    )
+    # Past its first window, LongRoPE scales the positions of every row in the batch.
+    rope = text_config.get("rope_parameters") or text_config.get("rope_scaling") or {}
+    if rope.get("rope_type", rope.get("type")) == "longrope":
+        window = rope.get(_FIRST_WINDOW) or text_config.get(_FIRST_WINDOW) or 0
+        if (max_length or math.inf) > window and _LONG_ROPE_NOTE not in processor.notes:
+            processor.max_batch_rows, processor.pad_widths = 1, ()
+            processor.notes += (_LONG_ROPE_NOTE,)
 
 
 def classifies_sequences(config: Mapping[str, Any]) -> bool:

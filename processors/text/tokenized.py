@@ -2,66 +2,42 @@
 
 from __future__ import annotations
 
-import copy
 import os
+import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from fastnn_client._errors import InputError
-from fastnn_client._protocol.outputs import Outputs
+from fastnn_client import InputError, Outputs
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.classification import IGNORED
 from fastnn_client.metrics.tensors import TensorScores
-from fastnn_client.processors.base import Described, Processor, Verdict, check_widths
+from fastnn_client.processors.base import Processor
 from fastnn_client.processors.checkpoints import load_text_checkpoint, token_limit
 from fastnn_client.processors.classification import judge_row
 from fastnn_client.processors.examples import LABEL_KEYS, require
 from fastnn_client.processors.labels import CheckpointLabels, ClassId, Labels
-from fastnn_client.processors.rows import (
-    Array,
-    Batch,
-    Row,
-    as_array,
-    has_token_axis,
-    split_flat,
-    stack,
-)
+from fastnn_client.processors.outputs import has_token_axis, largest_difference, same_outputs
+from fastnn_client.processors.rows import Array, Columns, Row, Rows, as_array, edges_of
+from fastnn_client.processors.scoring import Verdict
+from fastnn_client.processors.text.base import check_widths
 from fastnn_client.processors.text.next_token import NextToken
 from fastnn_client.processors.text.token_ids import (
+    BESIDE_IDS,
     architecture_of,
     classifies_sequences,
-    cut_before_separator,
+    keep_tokens,
     pad_as_model_needs,
-    read_token_columns,
-    served_config,
+    read_tokens,
+    tokens_that_fit,
 )
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 _SMALL_BYTES = 2**14
-_FEW_CLASSES = 32
-
-
-class _Logits(Outputs):
-    """One example's class scores as floats. A tensor for each takes a fifth of an evaluation."""
-
-    __slots__ = ("_floats", "_name")
-
-    def __init__(self, name: str, floats: list[float]) -> None:
-        self._name, self._floats = name, floats
-
-    @property
-    def _tensors(self) -> dict[str, Any]:  # type: ignore[override]
-        return {self._name: torch.tensor(self._floats, dtype=torch.float32)}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._name, self._floats)
 
 
 class TokenizedProcessor(Processor[Outputs]):
@@ -84,8 +60,8 @@ class TokenizedProcessor(Processor[Outputs]):
 
     bare_key = "input_ids"
     single_row = True
-    _matches_class_names = True
-    _only_scores = False  # no code of the user's then sees its batches or its results
+    side_effect_free = True
+    shown_options = ("padding_side", "labels")
 
     def __init__(
         self,
@@ -101,11 +77,15 @@ class TokenizedProcessor(Processor[Outputs]):
             raise InputError(f"padding_side is 'left' or 'right', not {padding_side!r}")
         if max_length is not None and max_length < 2:
             raise InputError(f"max_length {max_length} leaves no room for text")
-        usual = {"input_ids": pad_token_id, "attention_mask": 0, "token_type_ids": 0}
+        usual = {
+            "input_ids": pad_token_id,
+            "attention_mask": 0,
+            "token_type_ids": 0,
+        }
         self.pad_values = {**usual, **(pad_values or {})}
         self.padding_side, self.max_length = padding_side, max_length
         self.pad_widths = check_widths(pad_widths)
-        self._labels = Labels(CheckpointLabels() if labels is None else labels)
+        self.labels = Labels(CheckpointLabels() if labels is None else labels)
         self._next_token = NextToken()
 
     @classmethod
@@ -120,106 +100,73 @@ class TokenizedProcessor(Processor[Outputs]):
             "max_length": token_limit(tokenizer),
         }
         made = cls(**{**settings, **options})
-        if not made._labels:
-            made._labels = Labels(CheckpointLabels(config.id2label or {}))
+        if not made.labels:
+            made.labels = Labels(CheckpointLabels(config.id2label or {}))
         made._fit_to(config.to_dict())
         return made
 
-    def for_model(self, client: Described) -> Self:
+    def for_model(self, client: Any) -> Self:
         fitted = super().for_model(client)
+        assert fitted.served_model
         fitted.max_length = min(filter(None, [self.max_length, fitted.fixed_width]), default=None)
-        fitted._labels = self._labels.for_model(client)
-        fitted._fit_to(served_config(client))
+        fitted.labels = self.labels.for_model(fitted.served_model)
+        fitted._fit_to(fitted.served_model.config)
+        if fitted._next_token.is_causal and "padding_side" not in self.options_given:
+            fitted.padding_side = "right"  # GPT-2 counts positions from the first column
         return fitted
 
     def _fit_to(self, config: Mapping[str, Any]) -> None:
         if architecture := architecture_of(config):
             self._next_token = NextToken(architecture)
         if classifies_sequences(config):
-            pad_as_model_needs(self, config)
+            pad_as_model_needs(self, config, self.max_length)
 
-    def _for_scoring(self, examples: Any) -> Self:
-        fitted = copy.copy(self)
-        fitted._only_scores = type(self) is TokenizedProcessor
-        if self._next_token.is_causal:
-            fitted.padding_side = "right"  # GPT-2 counts positions from the first column
-        return fitted
+    def encode_batch(self, examples: Sequence[Mapping[str, Any]]) -> Columns:
+        given, lengths = read_tokens(examples, BESIDE_IDS)
+        given.setdefault("attention_mask", np.ones(lengths.sum(), np.int64))
+        values = {"labels": list(map(self._read_label, examples))}
+        declared = self.served_model.inputs if self.served_model else ()
+        for key in dict.fromkeys([*self.pad_values, *declared]):
+            if key not in given and key not in LABEL_KEYS:
+                values[key] = [_own_array(key, example) for example in examples]
+        values = {k: own for k, own in values.items() if any(v is not None for v in own)}
+        real = given["attention_mask"] != 0
+        kept, truncated = tokens_that_fit(lengths, real, self.max_length or sys.maxsize)
+        if not kept.all():
+            flags = np.split(kept, edges_of(lengths)[1:-1])
+            values = {key: list(map(_cut, own, flags)) for key, own in values.items()}
+        columns = Columns(*keep_tokens(given, lengths, kept), values=values, truncated=truncated)
+        if any(value is None for own in values.values() for value in own):
+            for row in columns.objects():  # `collate` names an example that lacks a key
+                for key in [key for key, value in row.items() if value is None]:
+                    del row[key]
+        return columns
 
-    def encode_batch(self, examples: Sequence[Mapping[str, Any]]) -> list[Row]:
-        keys = [key for key in (*self.pad_values, *self._shapes) if key not in LABEL_KEYS]
-        columns = read_token_columns(examples, keys)
-        ids = columns.pop("input_ids")
-        lengths = list(map(len, ids))
-        masks = columns.get("attention_mask", [None])
-        if any(mask is None for mask in masks):
-            masks = split_flat(np.ones(sum(lengths), np.int64), lengths)
-        else:
-            del columns["attention_mask"]
-        rows = [
-            Row({"input_ids": own, "attention_mask": mask}, length=length)
-            for own, mask, length in zip(ids, masks, lengths, strict=True)
-        ]
-        columns["labels"] = list(map(self._read_label, examples))
-        for name, values in columns.items():
-            for row, value in zip(rows, values, strict=True):
-                if value is not None:
-                    row[name] = value
-        return list(map(self._cut, rows))
-
-    def _cut(self, row: Row) -> Row:
-        if self.max_length is None or row.length <= self.max_length:
-            return row
-        return Row(cut_before_separator(row, self.max_length), truncated=True)
-
-    def _read_label(self, example: Mapping[str, Any]) -> Array | None:
-        """The example's label as a new array, with the model's ids in place of any names."""
+    def _read_label(self, example: Mapping[str, Any]) -> Any:
+        """Its label as an id or a new array, with the model's ids in place of any names."""
         if (label := example.get("labels")) is None and (label := example.get("label")) is None:
             return None
         if type(label) is int:
-            return np.array(label)
+            return label
         if self._label_names and isinstance(label, (ClassId, str)):
-            return np.array(self._labels.find(label))
+            return self.labels.find(label)
         if (
             self._label_names
             and type(label) is list
             and not {ClassId, str}.isdisjoint(map(type, label))
         ):
-            label = [item if item == IGNORED else self._labels.find(item) for item in label]
-        array = as_array("labels", label).copy()
-        batched = array.ndim == 2 and array.shape == np.shape(example.get("input_ids", ()))
-        return array[0] if batched else array
-
-    def collate(self, rows: Sequence[Row]) -> Batch:
-        batch = self._collate(rows, besides="labels")
-        width = batch["input_ids"].shape[1]
-        for row in rows:
-            row.context = width
-        if self._only_scores:
-            return batch
-        labels = [row["labels"] for row in rows if "labels" in row]
-        if len(labels) == len(rows):
-            per_token = all(_is_per_token(row["labels"], row.length) for row in rows)
-            shape, left = (width,) * per_token, self.padding_side == "left"
-            batch["labels"] = stack("labels", labels, IGNORED, shape, left)
-        elif labels:
-            missing = next(row.index for row in rows if "labels" not in row)
-            raise InputError(f"example {missing} has no label, though others have")
-        return batch
+            label = [item if item == IGNORED else self.labels.find(item) for item in label]
+        return _own_array("labels", {**example, "labels": label})
 
     def decode_batch(self, outputs: Mapping[str, Any], rows: Sequence[Row]) -> list[Outputs]:
-        if self._only_scores and len(outputs) == 1:
-            ((name, output),) = outputs.items()
-            if _holds_few_floats(output) and not has_token_axis(name, output[0], rows[0].context):
-                return [_Logits(name, floats) for floats in output.tolist()]
-        results: list[dict[str, Any]] = [{} for _ in rows]
-        for name, output in outputs.items():
-            for result, value in zip(results, self._split(name, output, rows), strict=True):
-                result[name] = value
-        return list(map(Outputs, results))
+        lengths = Rows.of(rows).lengths.tolist()
+        columns = [self._split(name, output, lengths) for name, output in outputs.items()]
+        names = list(outputs)
+        return [Outputs(dict(zip(names, own, strict=False))) for own in zip(*columns, strict=True)]
 
-    def _split(self, name: str, output: Any, rows: Sequence[Row]) -> Sequence[Any]:
+    def _split(self, name: str, output: Any, lengths: list[int]) -> Sequence[Any]:
         """Each row's part of an output, without padding. Tensors are copies, to free the batch."""
-        width, is_tensor = rows[0].context, isinstance(output, torch.Tensor)
+        width, is_tensor = self.padded_width(max(lengths)), isinstance(output, torch.Tensor)
         if not has_token_axis(name, output[0], width):
             if not is_tensor:
                 return list(output)
@@ -228,22 +175,18 @@ class TokenizedProcessor(Processor[Outputs]):
             return list(split(output))
         left = self.padding_side == "left"
         parts = (
-            own[width - row.length :] if left else own[: row.length]
-            for own, row in zip(output, rows, strict=True)
+            own[width - length :] if left else own[:length]
+            for own, length in zip(output, lengths, strict=True)
         )
         return [own.clone() if is_tensor else own for own in parts]
 
     def target(self, example: Mapping[str, Any]) -> torch.Tensor:
-        """The label. A causal model's, shifted by one token, are `[1, tokens - 1]`."""
-        given = example.get("labels", example.get("label"))
-        if type(given) is int and type(self) is TokenizedProcessor:
-            return _class_id(given)
+        """The label. A causal model's labels are shifted, to `[1, tokens - 1]`."""
         label = self._read_label(example)
-        row: Mapping[str, Any] = {}
-        if label is None or label.ndim or type(self) is not TokenizedProcessor:
-            # They are cut as the ids are, and a subclass may make its own.
-            row = self.encode(example)  # type: ignore[assignment]
-            label = as_array("labels", require(row, "labels"))
+        if type(label) is int:
+            return torch.from_numpy(np.array(label))  # in half the time of torch.tensor
+        row: Any = self.encode(example)  # they are cut as the ids are
+        label = as_array("labels", require(row, "labels"))
         if label.dtype.kind not in "biuf":
             raise InputError(f"the label must be an id or a number, not {label.tolist()!r:.80}")
         if label.ndim == 1:
@@ -257,13 +200,9 @@ class TokenizedProcessor(Processor[Outputs]):
 
     @property
     def _label_names(self) -> Sequence[str]:
-        return () if self._labels.are_placeholders else self._labels.names
+        return () if self.labels.are_placeholders else self.labels.names
 
     def metric_inputs(self, results: Sequence[Outputs], targets: Sequence[Any]) -> tuple[Any, Any]:
-        if all(type(result) is _Logits for result in results):
-            with suppress(ValueError, RuntimeError):  # what differs in shape is named below
-                floats = np.array([result._floats for result in results], np.float32)
-                return torch.from_numpy(floats), torch.stack(list(targets))
         outputs = [_only(result) for result in results]
         shifted = list(map(_is_shifted, outputs, targets)) if outputs[0].ndim == 2 else []
         if any(shifted):
@@ -276,32 +215,22 @@ class TokenizedProcessor(Processor[Outputs]):
             raise InputError(f"the outputs or labels of two examples differ: {error}") from error
         if any(shifted):  # with the batch axis that a metric of perplexity wants
             scores, expected = scores[None], expected[None]
-        if join is torch.cat:
-            expected.tokens_by_example = list(map(len, targets))  # type: ignore[attr-defined]
         return scores, expected
 
     def judge(self, example: Any, result: Outputs, target: Any) -> Verdict | None:
-        if target.ndim:
-            return None
-        if type(result) is _Logits:
-            logits = result._floats
-        elif type(output := _only(result)) is torch.Tensor and output.ndim == 1:
-            logits = output.tolist()
-        else:
-            return None
-        label = target.tolist()
-        if len(logits) < 2 or not isinstance(logits[0], float) or isinstance(label, float):
+        label: Any = None if target.ndim else target.item()
+        output = _only(result)
+        logits = output.tolist() if isinstance(label, int) and output.ndim == 1 else []
+        if len(logits) < 2 or not isinstance(logits[0], float):
             return None
         texts = [value for value in example.values() if type(value) is str]
         return judge_row(logits, int(label), texts[0] if texts else "", self._label_names)
 
     def same_prediction(self, first: Outputs, second: Outputs) -> bool:
-        return all(
-            torch.equal(first[name].argmax(-1).cpu(), second[name].argmax(-1).cpu())
-            if "logits" in name and first[name].shape[-1:] > (1,)
-            else torch.allclose(first[name].cpu().float(), second[name].cpu().float(), 1e-3, 1e-3)
-            for name in second
-        )
+        return same_outputs(first, second)
+
+    def distance(self, first: Outputs, second: Outputs) -> float | None:
+        return largest_difference(first, second)
 
     def as_examples(self, examples: Any) -> Any:
         if not isinstance(examples, Mapping) or "input_ids" not in examples:
@@ -323,20 +252,17 @@ class TokenizedProcessor(Processor[Outputs]):
         return super().as_example(example)
 
 
-@lru_cache(maxsize=1024)
-def _class_id(label: int) -> torch.Tensor:
-    """Shared, as making and freeing a tensor for each example takes a tenth of a run."""
-    return torch.tensor(label)
+def _own_array(key: str, example: Mapping[str, Any]) -> Array | None:
+    """A new array, as rows wait and a source may reuse its buffer."""
+    if (value := example.get(key)) is None:
+        return None
+    array = as_array(key, value).copy()
+    batched = array.ndim == 2 and array.shape == np.shape(example.get("input_ids", ()))
+    return array[0] if batched else array
 
 
-def _holds_few_floats(output: Any) -> bool:
-    """Whether each row is the same after a trip through a short list."""
-    is_plain = output.dtype is torch.float32 and output.is_cpu and output.ndim == 2
-    return bool(is_plain and output.shape[1] <= _FEW_CLASSES)
-
-
-def _is_per_token(labels: Any, length: int) -> bool:
-    return bool(labels.shape == (length,) and labels.dtype.kind == "i")
+def _cut(value: Any, kept: Array) -> Any:
+    return value[kept] if np.shape(value)[:1] == kept.shape else value
 
 
 def _is_shifted(output: torch.Tensor, target: torch.Tensor) -> bool:

@@ -1,114 +1,116 @@
-"""Tokenizing many texts at once, and putting the model's special tokens around them."""
+"""Tokenizing many texts at once, with the ids that transformers gives."""
 
+import copy
 import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
+import numpy as np
 from torch.utils.data import get_worker_info
 
-from fastnn_client._errors import InputError
+from fastnn_client import InputError
+from fastnn_client.processors.rows import Array
 
-_TEXTS_A_CALL = 512  # a tokenizer's result takes some 150 bytes for each token
+Texts = str | tuple[str, str]
+
 _CHARACTERS_A_TOKEN = 6  # a first guess, on the high side
 _SPARE_TOKENS = 128  # the last tokens before a cut may differ from those of the whole text
 _IMPORTED_IN = os.getpid()
 
 
-def encode_texts(backend: Any, texts: Sequence[str], *, offsets: bool = False) -> Iterator[Any]:
-    """The tokenizer's result for each text, without special tokens."""
+class BatchTokenizer:
+    """Calls a fast tokenizer's own batch function, which is safe in threads only on a copy."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self._copies: dict[tuple[Any, ...], Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.tokenizer,)
+
+    def whole(
+        self, texts: Sequence[Texts], *, special: bool = True, offsets: bool = False
+    ) -> list[Any]:
+        """The tokenizer's result for each text or pair, however long."""
+        return _encode(self._backend(None), texts, special, offsets)
+
+    def cut(self, texts: Sequence[Texts], max_length: int) -> tuple[list[Any], list[bool]]:
+        """Each text or pair cut to `max_length` tokens, and whether it was longer."""
+        plenty = (max_length + _SPARE_TOKENS) * _CHARACTERS_A_TOKEN
+        shortened = [
+            own
+            if (len(own) if isinstance(own, str) else max(map(len, own))) <= plenty
+            else self._shortened(own, max_length)
+            for own in texts
+        ]
+        encodings = _encode(self._backend(max_length), shortened, True, False)
+        return encodings, [len(one) == max_length and bool(one.overflowing) for one in encodings]
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return str(self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens))
+
+    def _shortened(self, texts: Texts, max_length: int) -> Texts:
+        """Without most of what would be cut, so that a huge text costs no more than a long one."""
+        if isinstance(texts, str):
+            return self._head(texts, max_length)[0]
+        heads, counts = zip(*(self._head(text, max_length) for text in texts), strict=True)
+        if min(counts) <= max_length:
+            return heads[0], heads[1]
+        # Of two long texts, the longer gets the odd token, and so must stay the longer.
+        first, second = map(len, self.whole(texts, special=False))
+        if first > second:
+            return self._head(texts[0], counts[1])[0], heads[1]
+        return heads[0], self._head(texts[1], counts[0])[0]
+
+    def _head(self, text: str, tokens: int) -> tuple[str, int]:
+        """A part of the text with well over its first `tokens` tokens, and how many it has."""
+        wanted, from_end = tokens + _SPARE_TOKENS, self.tokenizer.truncation_side == "left"
+        size = wanted * _CHARACTERS_A_TOKEN
+        while True:
+            head = text[-size:] if from_end else text[:size]
+            count = len(self.whole([head], special=False)[0])
+            if count >= wanted or size >= len(text):
+                return head, count
+            size *= 4
+
+    def _backend(self, max_length: int | None) -> Any:
+        """A copy with these settings. The caller may add tokens to the original at any time."""
+        tokenizer = self.tokenizer
+        state = len(tokenizer), tokenizer.split_special_tokens, tokenizer.truncation_side
+        if (backend := self._copies.get((*state, max_length))) is None:
+            backend = copy.deepcopy(tokenizer.backend_tokenizer)
+            backend.encode_special_tokens = tokenizer.split_special_tokens  # copying loses it
+            backend.no_padding()
+            backend.no_truncation()
+            if max_length:
+                backend.enable_truncation(max_length, direction=tokenizer.truncation_side)
+            kept = {key: one for key, one in self._copies.items() if key[:-1] == state}
+            self._copies = kept | {(*state, max_length): backend}
+        return backend
+
+
+def _encode(backend: Any, texts: Sequence[Texts], special: bool, offsets: bool) -> list[Any]:
     # The tokenizer's threads do not survive a fork, and a worker has only its share of the cores.
     threads = len(texts) > 1 and os.getpid() == _IMPORTED_IN and get_worker_info() is None
-    encode = backend.encode_batch if offsets else backend.encode_batch_fast
     try:
         if threads:
-            for start in range(0, len(texts), _TEXTS_A_CALL):
-                yield from encode(texts[start : start + _TEXTS_A_CALL], add_special_tokens=False)
-        else:
-            yield from (backend.encode(text, add_special_tokens=False) for text in texts)
+            encode = backend.encode_batch if offsets else backend.encode_batch_fast
+            return list(encode(texts, add_special_tokens=special))
+        pairs = ((own,) if isinstance(own, str) else own for own in texts)
+        return [backend.encode(*pair, add_special_tokens=special) for pair in pairs]
     except (TypeError, UnicodeError) as error:
         raise InputError("its text is not valid Unicode: it holds a lone surrogate") from error
 
 
-def enough_ids(
-    encode: Callable[[Sequence[str]], list[list[int]]],
-    texts: Sequence[str],
-    tokens: int,
-    *,
-    from_end: bool = False,
-) -> list[list[int]]:
-    """The ids of each text. Of a long one, they may stop anywhere after the first `tokens`."""
-    wanted = tokens + _SPARE_TOKENS
-
-    def read(texts: Sequence[str], size: int) -> list[list[int]]:
-        pieces = [text[-size:] for text in texts] if from_end else [text[:size] for text in texts]
-        ids = encode(pieces)
-        if short := [
-            i for i, text in enumerate(texts) if len(text) > size and len(ids[i]) < wanted
-        ]:
-            for i, more in zip(short, read([texts[i] for i in short], 4 * size), strict=True):
-                ids[i] = more
-        return ids
-
-    return read(texts, wanted * _CHARACTERS_A_TOKEN)
+def flattened(lists: Sequence[Sequence[int]]) -> tuple[Array, Array]:
+    """The numbers of all lists in one array, and the length of each list."""
+    lengths = np.fromiter(map(len, lists), np.int64, len(lists))
+    return np.fromiter(chain.from_iterable(lists), np.int64, lengths.sum()), lengths
 
 
-@dataclass(frozen=True)
-class Template:
-    """Where a tokenizer puts its special tokens, for one text or for a pair.
-
-    Attributes:
-        pieces: In order, the ids of a run of special tokens, or the number of a text.
-        type_ids: For each piece, those of its tokens, or the one that a text's tokens share.
-        special: How many special tokens there are.
-    """
-
-    pieces: tuple[list[int] | int, ...]
-    type_ids: tuple[list[int], ...]
-    special: int
-
-    @classmethod
-    def of(cls, backend: Any, texts: int) -> "Template":
-        """Read it off a sample."""
-        sample = f"a {backend.id_to_token(backend.get_vocab_size() - 1)}"
-        encoding = backend.encode(*[sample] * texts)
-        tokens = zip(encoding.sequence_ids, encoding.ids, encoding.type_ids, strict=True)
-        pieces: list[list[int] | int] = []
-        type_ids = []
-        for text, run in groupby(tokens, lambda token: token[0]):
-            _, ids, types = map(list, zip(*run, strict=True))
-            pieces.append(ids if text is None else text)
-            type_ids.append(types if text is None else types[:1])
-        if sorted(piece for piece in pieces if isinstance(piece, int)) != [*range(texts)]:
-            raise InputError("the tokenizer does not show where a text lies among special tokens")
-        return cls(tuple(pieces), tuple(type_ids), encoding.sequence_ids.count(None))
-
-    def fill(self, texts: Sequence[list[int]]) -> list[int]:
-        """A row's ids, from those of its texts."""
-        ids: list[int] = []
-        for piece in self.pieces:
-            ids += texts[piece] if isinstance(piece, int) else piece
-        return ids
-
-    def fill_type_ids(self, texts: Sequence[list[int]]) -> list[int]:
-        ids: list[int] = []
-        for piece, types in zip(self.pieces, self.type_ids, strict=True):
-            ids += types * len(texts[piece]) if isinstance(piece, int) else types
-        return ids
-
-    def start_of(self, text: int, texts: Sequence[list[int]]) -> int:
-        """The position in the row of a text's first token."""
-        before = self.pieces[: self.pieces.index(text)]
-        return sum(len(texts[piece] if isinstance(piece, int) else piece) for piece in before)
-
-
-def cut_to_fit(texts: Sequence[list[int]], room: int, *, from_end: bool) -> list[list[int]]:
-    """One text or a pair, cut as transformers cuts: the longer text first."""
-    sizes = [min(len(ids), room) for ids in texts]
-    if sum(sizes) > room:
-        shorter = int(len(texts[0]) > len(texts[1]))
-        sizes[shorter] = min(sizes[shorter], room // 2)
-        sizes[1 - shorter] = room - sizes[shorter]
-    pairs = zip(texts, sizes, strict=True)
-    return [ids[len(ids) - size :] if from_end else ids[:size] for ids, size in pairs]
+def place_of(encoding: Any, text: int) -> range:
+    """Where the tokens of a pair's text 0 or 1 lie among the special ones."""
+    texts = encoding.sequence_ids
+    start = texts.index(text) if text in texts else len(texts)
+    return range(start, start + texts.count(text))

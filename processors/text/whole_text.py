@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import chain, islice
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fastnn_client._errors import InputError
-from fastnn_client.processors.base import Described, ResultT
+from fastnn_client import InputError
 from fastnn_client.processors.cells import clean_text
 from fastnn_client.processors.examples import require_text
-from fastnn_client.processors.rows import Row
+from fastnn_client.processors.rows import Array, Columns, Row
+from fastnn_client.processors.scoring import ResultT
 from fastnn_client.processors.text.base import TextProcessor, text_inputs
 from fastnn_client.processors.text.token_ids import (
-    cut_before_separator,
+    BESIDE_IDS,
     holds_ids,
+    keep_tokens,
+    read_tokens,
     token_cells,
-    unpadded,
+    tokens_that_fit,
 )
-from fastnn_client.processors.text.tokenizing import cut_to_fit, enough_ids
+from fastnn_client.processors.text.tokenizing import Texts, flattened
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -31,20 +33,21 @@ _CHARACTERS_A_TOKEN = 4  # to size the requests of a model that tokenizes by its
 class WholeTextProcessor(TextProcessor[ResultT]):
     """Also takes examples that hold `input_ids`, and serves models that take raw text."""
 
-    _text_inputs: Sequence[str] = ()
+    text_inputs: Sequence[str] = ()  # where the model takes raw text
 
     def __init__(
         self, tokenizer: Any, *, max_length: int | None, pad_widths: Sequence[int]
     ) -> None:
         if tokenizer is None:
-            self.tokenizer, self._text_inputs = None, ("text", "text_pair")
+            self.tokenizer, self.text_inputs = None, ("text", "text_pair")
         else:
             super().__init__(tokenizer, max_length=max_length, pad_widths=pad_widths)
 
-    def for_model(self, client: Described) -> Self:
-        fitted, spec = super().for_model(client), client.spec
-        fitted._text_inputs = text_inputs(client)
-        if fitted._text_inputs:
+    def for_model(self, client: Any) -> Self:
+        fitted = super().for_model(client)
+        assert fitted.served_model
+        fitted.text_inputs, spec = text_inputs(fitted.served_model), fitted.served_model.spec
+        if fitted.text_inputs:
             fitted.pad_widths = ()
             if any(one.datatype == "BYTES" and one.shape[:1] == (1,) for one in spec.inputs):
                 fitted.max_batch_rows = 1
@@ -55,71 +58,68 @@ class WholeTextProcessor(TextProcessor[ResultT]):
             )
         return fitted
 
-    def _text_rows(self, texts: Sequence[Sequence[str]]) -> list[Row]:
-        """A row for each text or pair."""
-        if self._text_inputs:
-            return list(map(self._raw_row, texts))
-        from_end = self.tokenizer.truncation_side == "left"
-        flat = list(chain.from_iterable(texts))
-        ids = enough_ids(self._ids, flat, self.max_length, from_end=from_end)
-        if len(flat) == len(texts):
-            grouped = [[own] for own in ids]
-        else:
-            remaining = iter(ids)
-            grouped = [list(islice(remaining, len(own))) for own in texts]
-        rooms = {count: self.max_length - own.special for count, own in self._templates.items()}
-        long = [i for i, own in enumerate(grouped) if sum(map(len, own)) > rooms[len(own)]]
-        for i in long:
-            grouped[i] = cut_to_fit(grouped[i], rooms[len(grouped[i])], from_end=from_end)
-        rows = self._rows(grouped)
-        for i in long:
-            rows[i].truncated = True
-        return rows
+    def encode_texts(self, texts: Sequence[Texts], counts: Sequence[int] | None = None) -> Columns:
+        """A row for each text or pair. `counts` is as for `Columns`."""
+        if self.text_inputs:
+            rows = iter(map(self._raw_row, texts))
+            return Columns.of([list(islice(rows, count)) for count in counts or [1] * len(texts)])
+        encodings, truncated = self.batch_tokenizer.cut(texts, self.max_length)
+        ids, lengths = flattened([one.ids for one in encodings])
+        inputs = self.token_inputs(ids, lambda: self._type_ids(encodings, texts, ids))
+        return Columns(inputs, lengths, truncated=truncated, counts=counts)
 
-    def _raw_row(self, texts: Sequence[str]) -> Row:
-        names = self._text_inputs
+    def _type_ids(self, encodings: Sequence[Any], texts: Sequence[Texts], ids: Array) -> Array:
+        # Single texts all have the same pattern, and it is nearly always zeros.
+        if set(map(type, texts)) == {str} and not any(max(encodings, key=len).type_ids):
+            return np.zeros_like(ids)
+        return flattened([one.type_ids for one in encodings])[0]
+
+    def _raw_row(self, given: Texts) -> Row:
+        names, texts = self.text_inputs, [given] if isinstance(given, str) else given
+        declared = self.served_model.inputs[names[0]] if self.served_model else None
+        takes_pairs = declared is not None and declared.shape[1:] == (2,)
         length = sum(map(len, texts)) // _CHARACTERS_A_TOKEN + 1
-        if len(texts) <= len(names) and self._shapes.get(names[0]) != (2,):
+        if len(texts) <= len(names) and not takes_pairs:
             return Row(dict(zip(names, texts, strict=False)), length=length)
-        if len(texts) == 2 and self._shapes.get(names[0]) == (2,):
+        if len(texts) == 2 and takes_pairs:
             return Row({names[0]: np.array(texts, dtype=object)}, length=length)
-        given, taken = ("a pair", "one text") if len(texts) == 2 else ("one text", "a pair")
-        raise InputError(f"it has {given}, but the model takes {taken}, as {names[0]!r}")
+        held, taken = ("a pair", "one text") if len(texts) == 2 else ("one text", "a pair")
+        raise InputError(f"it has {held}, but the model takes {taken}, as {names[0]!r}")
 
-    def _id_rows(self, examples: Sequence[Mapping[str, Any]]) -> list[Row]:
-        """A row for each example that is tokenized already."""
-        if self._text_inputs:
+    def encode_ids(self, examples: Sequence[Mapping[str, Any]]) -> Columns:
+        """A row for each example that is tokenized already, without what its mask hides."""
+        if self.text_inputs:
             raise InputError("it has only 'input_ids', but the model takes raw text")
-        whole = unpadded(examples)
-        limit = self.max_length
-        kept = [cut_before_separator(o, limit) if len(o["input_ids"]) > limit else o for o in whole]
-        rows = []
-        for own, uncut in zip(kept, whole, strict=True):
-            ids = own["input_ids"]
-            inputs = {"input_ids": ids, "attention_mask": np.ones(len(ids), np.int64)}
-            if self._sends_type_ids:
-                inputs["token_type_ids"] = own.get("token_type_ids", np.zeros(len(ids), np.int64))
-            rows.append(Row(inputs, truncated=own is not uncut))
-        return rows
+        given, lengths = read_tokens(examples, BESIDE_IDS)
+        real = given.get("attention_mask", np.ones(lengths.sum())) != 0
+        fitting, truncated = tokens_that_fit(lengths, real, self.max_length)
+        tokens, lengths = keep_tokens(given, lengths, real & fitting)
+        ids = tokens["input_ids"]
+        inputs = self.token_inputs(ids, lambda: np.zeros_like(ids))
+        inputs |= {
+            name: tokens[name] for name in inputs.keys() & tokens.keys() & {"token_type_ids"}
+        }
+        return Columns(inputs, lengths, truncated=truncated)
 
-    def _show(self, example: Mapping[str, Any]) -> str:
+    def show(self, example: Mapping[str, Any]) -> str:
         """The example's texts on one line."""
         if holds_ids(example):
             ids = np.ravel(example["input_ids"]).tolist()
-            return str(self._backend.decode(ids))
-        return " | ".join(read_texts(example))
+            return self.batch_tokenizer.decode(ids)
+        texts = read_texts(example)
+        return texts if isinstance(texts, str) else " | ".join(texts)
 
 
-def read_texts(example: Mapping[str, Any]) -> Sequence[str]:
-    """An example's text and, if it has one, the pair. `text` may also hold both."""
+def read_texts(example: Mapping[str, Any]) -> Texts:
+    """An example's text, or its pair of texts. `text` may also hold both."""
     text, pair = example.get("text"), example.get("text_pair")
     if pair is None:
         if type(text) is str:
-            return (text,)
+            return text
         if isinstance(text, tuple | list) and len(text) == 2:
             example = {"text": text[0], "text_pair": (pair := text[1])}
     first = require_text(example, "text")
-    return (first,) if pair is None else (first, require_text(example, "text_pair"))
+    return first if pair is None else (first, require_text(example, "text_pair"))
 
 
 def text_cells(cells: Mapping[str, Any]) -> dict[str, Any]:

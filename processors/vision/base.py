@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,23 +14,18 @@ import numpy as np
 from PIL import Image
 from torch.utils.data import get_worker_info
 
-from fastnn_client._errors import InputError
+from fastnn_client import InputError, ServedModel
 from fastnn_client._protocol.limits import IMAGE_SUFFIXES
-from fastnn_client._protocol.spec import ModelSpec, TensorSpec
-from fastnn_client.processors.base import Described, Processor, ResultT, is_built_in
+from fastnn_client.processors.base import Processor
 from fastnn_client.processors.checkpoints import read_settings
 from fastnn_client.processors.dataset_rows import is_instance
-from fastnn_client.processors.examples import require
+from fastnn_client.processors.examples import Place, require
 from fastnn_client.processors.file_columns import find_files
 from fastnn_client.processors.labels import CheckpointLabels, Labels
-from fastnn_client.processors.rows import Row
-from fastnn_client.processors.served_checkpoint import check_image_processor
-from fastnn_client.processors.vision.pictures import (
-    image_bytes,
-    open_image,
-    without_warnings,
-)
-from fastnn_client.processors.vision.resize_and_scale import ResizeAndScale
+from fastnn_client.processors.rows import Row, as_array
+from fastnn_client.processors.scoring import ResultT
+from fastnn_client.processors.served_checkpoint import other_image_settings
+from fastnn_client.processors.vision.pictures import image_bytes, open_image
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -44,10 +40,7 @@ class ImageProcessor(Processor[ResultT]):
 
     bare_key = "image"
     single_row = True
-    _matches_class_names = True
-    _file_input: tuple[str, str] | None = None  # its name and datatype, if the model decodes
-    _settings_seen = ""
-    _fast_steps: ResizeAndScale | None = None
+    file_input: tuple[str, str] | None = None  # its name and datatype, if the model decodes
 
     def __init__(self, image_processor: Any, *, labels: Sequence[str] | Mapping[int, str]) -> None:
         self.image_processor = image_processor
@@ -78,58 +71,63 @@ class ImageProcessor(Processor[ResultT]):
         except (OSError, ValueError, KeyError, ImportError) as error:
             reason = " ".join(str(error).split())
             raise InputError(f"cannot load an image processor from {name!r}: {reason}") from error
-        return cls(image_processor, **{"labels": labels, **options})
+        return cls(image_processor, **{"labels": labels, **cls.saved_options(config), **options})
 
-    def for_model(self, client: Described) -> Self:
-        fitted = super().for_model(client)
-        check_image_processor(client, self.image_processor)
-        fitted.labels = self.labels.for_model(client)
-        fitted._file_input = None
-        if declared := _file_input(client.spec):
-            ours = {theirs: name for name, theirs in client.input_names.items()}
-            fitted._file_input = ours.get(declared.name, declared.name), declared.datatype
+    @classmethod
+    def saved_options(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+        """The constructor's arguments that the checkpoint's config gives, beside the labels."""
+        return {}
+
+    def for_model(self, client: Any) -> Self:
+        fitted = super().for_model(model := ServedModel.of(client))
+        if model is not self.served_model and (
+            names := other_image_settings(model, self.image_processor)
+        ):
+            note = f"The image processor differs in {', '.join(names)} from the export's own."
+            fitted.notes = (*dict.fromkeys([*self.notes, note]),)
+            logger.warning("%s", note)
+        fitted.labels, fitted.file_input = self.labels.for_model(model), None
+        if name := _file_input(model):
+            declared = model.inputs[name]
+            fitted.file_input = name, declared.datatype
             if declared.datatype == "UINT8" or declared.shape[:1] == (1,):
                 fitted.max_batch_rows = 1  # files differ in length
         return fitted
 
     def encode_batch(self, examples: Sequence[Mapping[str, Any]]) -> list[Row]:
-        settings = repr(getattr(self.image_processor, "__dict__", None))  # a caller may edit them
-        if settings != self._settings_seen:
-            self._fast_steps = ResizeAndScale.like(self.image_processor)
-            self._settings_seen = settings
         threads = 1 if get_worker_info() else min(len(examples), os.cpu_count() or 1, _MOST_THREADS)
         if threads < 2:
-            return list(map(self._encode_image, examples))
+            return list(map(self.encode_image, examples))
         # Pillow and numpy release the GIL. The pool ends with the call, so a fork inherits none.
-        # Warning filters are global: this outer block puts them back after the threads' own.
-        with without_warnings(), ThreadPoolExecutor(threads, "fastnn-image") as pool:
-            return list(pool.map(self._encode_image, examples))
+        with ThreadPoolExecutor(threads, "fastnn-image") as pool:
+            jobs = [pool.submit(copy_context().run, self.encode_image, one) for one in examples]
+            return [job.result() for job in jobs]
 
-    def _encode_image(self, example: Mapping[str, Any]) -> Row:
+    def encode_image(self, example: Mapping[str, Any]) -> Row:
+        """One example's row. Several threads call it at once."""
         source = require(example, "image")
-        return Row(self._as_file(source) if self._file_input else self._prepare(open_image(source)))
+        return Row(self.as_file(source) if self.file_input else self.prepare(open_image(source)))
 
-    def _as_file(self, source: Any) -> dict[str, Any]:
+    def as_file(self, source: Any) -> dict[str, Any]:
         """The input of a model that decodes the file by itself."""
-        assert self._file_input
-        (name, datatype), content = self._file_input, image_bytes(source)
+        assert self.file_input
+        (name, datatype), content = self.file_input, image_bytes(source)
         return {name: content if datatype == "BYTES" else np.frombuffer(content, np.uint8)}
 
-    def _prepare(self, image: Image.Image) -> dict[str, Any]:
+    def prepare(self, image: Image.Image) -> dict[str, Any]:
         """The model's inputs for one image, without a batch axis."""
         if self.image_processor is None:
             return {"pixel_values": np.asarray(image, np.float32).transpose(2, 0, 1) / 255}
-        if self._fast_steps:
-            return {"pixel_values": self._fast_steps(image)}
         try:
-            inputs = self.image_processor(image, return_tensors="np")
+            # timm's processors give nothing but tensors.
+            inputs = self.image_processor(image, return_tensors="pt")
         except ValueError as error:
             raise InputError(
                 f"an image of {image.width} x {image.height} cannot be prepared: {error}"
             ) from error
-        return {name: value[0] for name, value in inputs.items()}
+        return {name: as_array(name, value)[0] for name, value in inputs.items()}
 
-    def _show(self, example: Mapping[str, Any]) -> str:
+    def show(self, example: Mapping[str, Any]) -> str:
         image = example["image"]
         if isinstance(image, str | os.PathLike):
             return os.fsdecode(image)
@@ -140,8 +138,8 @@ class ImageProcessor(Processor[ResultT]):
             if not (found := list(_find_images(Path(examples)))):
                 raise InputError(f"{examples} holds no images")
             return found
-        # A subclass may expect PIL images.
-        if is_instance(examples, "datasets", "Dataset") and is_built_in(type(self)):
+        # A subclass that has not made the promise may expect PIL images.
+        if is_instance(examples, "datasets", "Dataset") and self.side_effect_free:
             return _undecoded(examples)
         return super().as_examples(examples)
 
@@ -151,14 +149,14 @@ class ImageProcessor(Processor[ResultT]):
         return super().as_example(example)
 
 
-def _file_input(spec: ModelSpec) -> TensorSpec | None:
+def _file_input(model: ServedModel) -> str | None:
     """A model's one input, if it is for a file: as a string, or as bytes of any number."""
-    inputs = [one for one in spec.inputs if not one.optional] or spec.inputs
-    if len(inputs) != 1:
+    names = [name for name, one in model.inputs.items() if not one.optional] or list(model.inputs)
+    if len(names) != 1:
         return None
-    (only,) = inputs
+    only = model.inputs[names[0]]
     as_numbers = only.datatype == "UINT8" and len(only.shape) <= 2 and only.shape[-1:] == (-1,)
-    return only if only.datatype == "BYTES" or as_numbers else None
+    return names[0] if only.datatype == "BYTES" or as_numbers else None
 
 
 def _undecoded(dataset: Any) -> Any:
@@ -175,4 +173,4 @@ def _undecoded(dataset: Any) -> Any:
 def _find_images(root: Path) -> Iterator[dict[str, Any]]:
     """The images under `root` by name, each labelled by the folder in `root` that holds it."""
     for path, folder in find_files(root, IMAGE_SUFFIXES, logger.warning):
-        yield {"source": str(path), "image": str(path), **({"label": folder} if folder else {})}
+        yield {"source": Place(path), "image": str(path), **({"label": folder} if folder else {})}

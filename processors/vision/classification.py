@@ -6,17 +6,16 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fastnn_client._protocol.limits import IMAGE_SUFFIXES
-from fastnn_client.processors.base import Described
 from fastnn_client.processors.classification import Classification, Classifier
 from fastnn_client.processors.dummy_inputs import dummy_pixels
-from fastnn_client.processors.examples import echo_inputs, require
+from fastnn_client.processors.examples import echo_inputs
 from fastnn_client.processors.file_columns import (
     CLASS_NAMES,
     IMAGE_NAMES,
     CellReader,
     FileColumns,
 )
-from fastnn_client.processors.heads import ExportRecipe
+from fastnn_client.processors.heads import Head
 from fastnn_client.processors.labels import ClassId
 from fastnn_client.processors.vision.base import ImageProcessor
 
@@ -35,27 +34,42 @@ class ImageClassificationProcessor(ImageProcessor[Classification], Classifier):
             its own size, as `pixel_values` from 0 to 1. A model that decodes files needs none.
         labels: The names of the model's labels, by id. Of a name such as ImageNet's
             `tabby, tabby cat`, an example may give either part.
+        problem_type: As for `TextClassificationProcessor`.
+        threshold: Likewise.
+        activation: Likewise.
     """
 
     task = "image-classification"
+    side_effect_free = True
     file_columns = FileColumns(
         inputs={"image": IMAGE_NAMES},
         label=CLASS_NAMES,
         suffixes=IMAGE_SUFFIXES,
         layouts=("class-folders",),
     )
-    export_recipe = ExportRecipe(
+    head = Head(
+        name=task,
         auto_class="AutoModelForImageClassification",
-        heads=("ForImageClassification",),
+        classes=("ForImageClassification",),
         dummy_inputs=dummy_pixels,
     )
-    batch_rows = 8
 
     def __init__(
-        self, image_processor: Any = None, *, labels: Sequence[str] | Mapping[int, str]
+        self,
+        image_processor: Any = None,
+        *,
+        labels: Sequence[str] | Mapping[int, str],
+        problem_type: str | None = None,
+        threshold: float = 0.5,
+        activation: str | None = None,
     ) -> None:
         super().__init__(image_processor, labels=labels)
+        self.set_labels(labels, problem_type, threshold, activation)
         self._synonyms = _synonyms(self.labels.names)
+
+    @classmethod
+    def saved_options(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+        return {"problem_type": config.get("problem_type")}
 
     @classmethod
     def read_row(cls, cells: Mapping[str, Any], reader: CellReader) -> dict[str, Any]:
@@ -64,18 +78,18 @@ class ImageClassificationProcessor(ImageProcessor[Classification], Classifier):
             example["label"] = reader.labels(cells["label"])
         return example
 
-    def for_model(self, client: Described) -> Self:
+    def for_model(self, client: Any) -> Self:
         fitted = super().for_model(client)
-        fitted._synonyms = _synonyms(fitted.labels.names)
-        if self.image_processor is None and not (fitted._file_input or self.max_batch_rows):
+        if fitted.labels is not self.labels:
+            fitted._synonyms = _synonyms(fitted.labels.names)
+        if self.image_processor is None and not (fitted.file_input or self.batch_rows):
             fitted.batch_rows = 1  # nothing brings the images to one size
         return fitted
 
     def prediction_fields(self, example: Any, result: Classification) -> dict[str, Any]:
         return echo_inputs(example, "image") | super().prediction_fields(example, result)
 
-    def target(self, example: Mapping[str, Any]) -> Any:
-        label = require(example, "label")
+    def find_label(self, label: Any) -> int:
         if isinstance(label, ClassId) and self.labels.goes_by_name(label, self._knows):
             label = label if label.name in self.labels else label.name
         if isinstance(label, str) and label not in self.labels:

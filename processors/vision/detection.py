@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fastnn_client._errors import InputError
+from fastnn_client import InputError
 from fastnn_client._protocol.limits import IMAGE_SUFFIXES
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.mean_average_precision import MeanAveragePrecision
-from fastnn_client.processors.base import Described, Verdict
 from fastnn_client.processors.cells import (
     as_list,
     number,
@@ -25,16 +24,16 @@ from fastnn_client.processors.file_columns import (
     CellReader,
     FileColumns,
 )
-from fastnn_client.processors.heads import CheckpointFacts, ExportRecipe
-from fastnn_client.processors.rows import (
-    Batch,
-    Row,
+from fastnn_client.processors.heads import CheckpointFacts, Head
+from fastnn_client.processors.outputs import (
     find_output,
     output_name,
     outputs_named,
     require_numbers,
     split_outputs,
 )
+from fastnn_client.processors.rows import Row
+from fastnn_client.processors.scoring import Verdict
 from fastnn_client.processors.vision.base import ImageProcessor
 from fastnn_client.processors.vision.boxes import Box, Detection, Detections, overlap
 from fastnn_client.processors.vision.pictures import open_image
@@ -42,7 +41,6 @@ from fastnn_client.processors.vision.pictures import open_image
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-__all__ = ["Detection", "Detections", "ObjectDetectionProcessor"]
 
 _Found = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # boxes, labels and scores
 
@@ -77,13 +75,15 @@ def _without_timm(config: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     backbone = transformers.AutoConfig.for_model("resnet", depths=depths, out_indices=[1, 2, 3, 4])
     settings = {key: value for key, value in config.items() if "backbone" not in key}
+    # transformers 4 would otherwise ask for timm's pretrained ResNet as well.
+    settings |= {"backbone": None, "use_timm_backbone": False, "use_pretrained_backbone": False}
     return {
         "config": transformers.DetrConfig(**settings, backbone_config=backbone),
         "key_mapping": _RESNET_KEYS,
     }
 
 
-class _DetectorExport(ExportRecipe):
+class _DetectorHead(Head):
     def loader(self, facts: CheckpointFacts) -> tuple[str, dict[str, Any]]:
         return self.auto_class, _without_timm(facts.config)
 
@@ -106,6 +106,7 @@ class ObjectDetectionProcessor(ImageProcessor[Detections]):
     """
 
     task = "object-detection"
+    side_effect_free = True
     file_columns = FileColumns(
         inputs={"image": IMAGE_NAMES},
         label="labels categories",
@@ -113,9 +114,11 @@ class ObjectDetectionProcessor(ImageProcessor[Detections]):
         suffixes=IMAGE_SUFFIXES,
         layouts=("coco",),
     )
-    export_recipe = _DetectorExport(
+    shown_options = ("labels",)
+    head = _DetectorHead(
+        name=task,
         auto_class="AutoModelForObjectDetection",
-        heads=("ForObjectDetection",),
+        classes=("ForObjectDetection",),
         outputs=("logits", "pred_boxes"),
         max_batch_size=4,
         dummy_inputs=dummy_pixels,
@@ -137,9 +140,10 @@ class ObjectDetectionProcessor(ImageProcessor[Detections]):
         if "pixel_mask" in getattr(image_processor, "model_input_names", ()):
             self.pad_values = {"pixel_values": 0, "pixel_mask": 0}
 
-    def for_model(self, client: Described) -> Self:
+    def for_model(self, client: Any) -> Self:
         fitted = super().for_model(client)
-        if not any(name.startswith("pixel_mask") for name in fitted._shapes):
+        assert fitted.served_model
+        if not any(name.startswith("pixel_mask") for name in fitted.served_model.inputs):
             fitted.pad_values = {}  # the model would take padding for part of the picture
         return fitted
 
@@ -159,7 +163,7 @@ class ObjectDetectionProcessor(ImageProcessor[Detections]):
             raise InputError(f"the lists differ in length: {counts}")
         return {**image, **lists}
 
-    def _encode_image(self, example: Mapping[str, Any]) -> Row:
+    def encode_image(self, example: Mapping[str, Any]) -> Row:
         image = open_image(require(example, "image"))
         stated = example.get("width"), example.get("height")
         if example.get("boxes") is not None and all(stated) and stated != image.size:
@@ -167,7 +171,7 @@ class ObjectDetectionProcessor(ImageProcessor[Detections]):
                 f"its boxes are for {stated[0]} x {stated[1]} pixels, but the upright image has "
                 f"{image.width} x {image.height}"
             )
-        inputs = self._as_file(example["image"]) if self._file_input else self._prepare(image)
+        inputs = self.as_file(example["image"]) if self.file_input else self.prepare(image)
         return Row(inputs, context=image.size)
 
     def outputs_read(self, available: Sequence[str]) -> Sequence[str]:
@@ -176,13 +180,9 @@ class ObjectDetectionProcessor(ImageProcessor[Detections]):
         counted = ["num_detections"] if _has(available, "num_detections") else []
         return outputs_named(available, "boxes", "labels", "scores", *counted)
 
-    def process_output_batch(self, outputs: Mapping[str, Any], batch: Batch) -> list[Detections]:
-        if _has(outputs, "boxes") and find_output(outputs, "boxes").ndim == 2:
-            # A detector that takes one image at a time, as torchvision's do, has no batch axis.
-            outputs = {name: value[None] for name, value in outputs.items()}
-        return super().process_output_batch(outputs, batch)
-
     def decode_batch(self, outputs: Mapping[str, Any], rows: Sequence[Row]) -> list[Detections]:
+        if len(rows) == 1 and _has(outputs, "boxes") and find_output(outputs, "boxes").ndim == 2:
+            return [self._detections(outputs, rows[0])]  # one box, and no batch axis
         return list(map(self._detections, split_outputs(outputs, len(rows)), rows))
 
     def _detections(self, output: Mapping[str, Any], row: Row) -> Detections:
@@ -231,7 +231,7 @@ class ObjectDetectionProcessor(ImageProcessor[Detections]):
         real = (scores > 0) & (labels >= 0)  # the rest fills an output of fixed size
         if _has(output, "num_detections"):
             real &= torch.arange(len(real)) < int(find_output(output, "num_detections"))
-        if self._file_input:  # the model had the whole image
+        if self.file_input:  # the model had the whole image
             return boxes[real], labels[real], scores[real]
         if getattr(self.image_processor, "do_center_crop", False):
             raise InputError("boxes cannot be placed on an image that the image processor crops")
@@ -289,7 +289,7 @@ class ObjectDetectionProcessor(ImageProcessor[Detections]):
         missed, extra = _unmatched(wanted, result, least_overlap=0.5)
         error = missed + sum(one.label_id not in crowds for one in extra)
         expected = _tally(self.labels.names[label] for label, _ in wanted)
-        return Verdict(self._show(example), expected, _tally(one.label for one in result), error)
+        return Verdict(self.show(example), expected, _tally(one.label for one in result), error)
 
     def same_prediction(self, first: Detections, second: Detections) -> bool:
         wanted = [(one.label_id, one.box) for one in first]

@@ -2,7 +2,6 @@
 
 import io
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from fastnn_client._errors import InputError
+from fastnn_client import InputError
 from fastnn_client._protocol import limits
 from fastnn_client._protocol.limits import IMAGE_SUFFIXES
 
@@ -22,10 +21,7 @@ IMAGE_ASPECT_RATIO = 500
 
 _File = Path | bytes | bytearray | memoryview
 
-# Two threads may get the same PIL image, which reads its file on first use.
-_loading = Lock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: globals().update(_loading=Lock()))
+_loading = Lock()  # two threads may get the same PIL image, which reads its file on first use
 
 
 def open_image(source: Any) -> Image.Image:
@@ -59,14 +55,6 @@ def image_bytes(source: Any) -> bytes:
         return source.read_bytes() if isinstance(source, Path) else bytes(source)
 
 
-@contextmanager
-def without_warnings() -> Iterator[None]:
-    """Pillow warns of damaged metadata, and of sizes that are within our own limit."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
-
-
 def _unwrapped(source: Any) -> tuple[Any, str]:
     """The source, and its name for errors."""
     if isinstance(source, Mapping):  # how Hugging Face stores one
@@ -79,8 +67,7 @@ def _unwrapped(source: Any) -> tuple[Any, str]:
 @contextmanager
 def _reading(name: str) -> Iterator[None]:
     try:
-        with without_warnings():
-            yield
+        yield
     except InputError:
         raise
     except FileNotFoundError:

@@ -68,9 +68,9 @@ def test_sharded_data_is_refused_on_every_rank(ranks, case):
 
 def test_one_ranks_failure_is_every_ranks(ranks):
     message = "example 600: it has no 'label' to score against"
-    assert [seen["bad"] for seen in ranks] == [
-        f"InputError: {message}",
-        f"InputError: rank 0 failed: {message}",
+    assert [seen["bad"].partition(": ")[2] for seen in ranks] == [
+        message,
+        f"rank 0 failed: {message}",
     ]
 
 

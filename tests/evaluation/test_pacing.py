@@ -34,7 +34,7 @@ def simulate(server, pacer, scale=None, seconds=120):
             busy = (call + per_size * size) * chance.uniform(0.9, 1.1)
             done = max(heapq.heappop(free), now + distance / 2) + busy
             heapq.heappush(free, done)
-            load = Load(size, done + distance / 2 - now, 1000, size, size < 16)
+            load = Load(size, done + distance / 2 - now, 1000, size < 16)
             flying.append((done + distance / 2, load, pacer.generation))
         done, load, generation = flying.popleft()
         waited, now = max(done - now, 0), max(done, now)

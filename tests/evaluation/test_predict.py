@@ -43,7 +43,7 @@ def test_windows_in_different_requests_are_brought_together(served):
 def test_from_client_refuses_another_task_and_an_unknown_origin(served):
     with served.client("answers") as client, pytest.raises(InputError, match="question-answering"):
         TextClassificationProcessor.from_client(client)
-    with served.client("picky") as client, pytest.raises(InputError, match="from_pretrained"):
+    with served.client("picky") as client, pytest.raises(InputError, match="--checkpoint"):
         TextClassificationProcessor.from_client(client)
 
 
@@ -94,7 +94,7 @@ def test_an_endless_source_is_read_only_so_far_ahead(served):
     assert max(ahead) < 2500
 
 
-def test_progress_goes_to_stderr_alone(served, capsys):
+def test_a_pipe_gets_no_progress_bar(served, capsys):
     with served.client("sentiment") as client:
         processor = TextClassificationProcessor.from_client(client)
         assert predict(client, [], processor, progress=False) == []
@@ -102,6 +102,4 @@ def test_progress_goes_to_stderr_alone(served, capsys):
         predict(client, TEXTS[:5], processor, progress=False)
         assert capsys.readouterr() == ("", "")
         predict(client, TEXTS[:5], processor)
-    out, err = capsys.readouterr()
-    assert out == ""
-    assert "5/5" in err
+        assert capsys.readouterr() == ("", "")

@@ -9,8 +9,6 @@ from stored import made_up, toys
 
 from fastnn_client import InputError, evaluate, processors
 
-TO_BE_MENDED = pytest.mark.xfail(strict=False, reason="to be mended")
-
 
 @dataclass(frozen=True)
 class Case:
@@ -116,10 +114,6 @@ CASES = {
 NEEDED = {"generation": {"template": "who {source}"}, "several-labels": {"problem_type": MULTI}}
 
 
-def each(names, failing):
-    return [pytest.param(name, marks=[TO_BE_MENDED] * (name in failing)) for name in names]
-
-
 def outcome(report):
     """The scores, and the mistakes too, as a detector's threshold shows only in those."""
     return report.metrics, [(one.expected, one.predicted) for one in report.worst_errors]
@@ -156,7 +150,7 @@ def test_a_cases_options_matter(connect, name):
     assert outcome(case.run(client)) != outcome(case.run(client, NEEDED.get(name, {})))
 
 
-@pytest.mark.parametrize("name", each(CASES, ["raw-transcripts", "german", "generation"]))
+@pytest.mark.parametrize("name", CASES)
 def test_the_other_model_gets_the_options_and_its_own_tokenizer_and_labels(connect, name):
     case = CASES[name]
     client = connect(case.model)
@@ -183,7 +177,6 @@ def test_the_command_compares_as_two_runs_in_python_do(fastnn, server, connect, 
     assert report["against"]["metrics"] == pytest.approx(reference(name, connect).metrics)
 
 
-@TO_BE_MENDED
 def test_the_command_keeps_the_space_that_ends_a_prompt(fastnn, server, connect):
     command = ["eval", "embedder.jsonl", "-u", server.grpc_url, "-m", "embedder", "--json"]
     report = json.loads(fastnn(*command, "--option", "prompt=who works ").out)
@@ -213,7 +206,7 @@ CHANGES = [f"{name}:{option}" for name, case in CASES.items() for option in case
 
 @pytest.mark.parametrize(
     "change",
-    each(CHANGES, ["german:language", "tokenized:pad_token_id", "own:offset", "own:text_key"]),
+    CHANGES,
 )
 def test_a_run_does_not_resume_with_another_option(connect, change):
     name, option = change.split(":")

@@ -92,13 +92,11 @@ def test_a_tokenized_batch_holds_the_models_ids():
     assert processor.process(data)[0]["labels"] == 1
 
 
-def test_other_names_go_by_id_only_where_nothing_speaks_against_it(caplog):
+def test_other_names_go_by_id_only_where_each_resembles_the_models():
     imdb = dataset("label", [0, 1], ["neg", "pos"])
     assert classes(imdb, labels=["LABEL_0", "LABEL_1"]) == [0, 1]
-    assert not caplog.text
     assert classes(imdb, labels=["NEGATIVE", "POSITIVE"]) == [0, 1]
-    assert caplog.text.count("'neg' as 'NEGATIVE', 'pos' as 'POSITIVE'") == 1
-    for labels in (["POSITIVE", "NEGATIVE"], ["pos", "other"], tiny.SENTIMENTS):
+    for labels in (["POSITIVE", "NEGATIVE"], ["pos", "other"], ["bad", "good"], tiny.SENTIMENTS):
         with pytest.raises(InputError, match="unknown label 'neg'"):
             classes(imdb, labels=labels)
 
@@ -121,7 +119,7 @@ def test_slices_give_the_rows_of_the_dataset():
 def test_a_users_processor_gets_the_datasets_own_values():
     data = dataset("label", [0, 1], ["b", "a"])
     assert targets(Processor, data) == [0, 1]
-    assert torch.stack(targets(Processor, data.with_format("torch"))).tolist() == [0, 1]
+    assert targets(Processor, data.with_format("torch")) == [0, 1]
 
 
 def test_a_data_frame_is_read_by_rows():

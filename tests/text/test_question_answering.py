@@ -112,7 +112,7 @@ def test_answers_are_read_in_every_usual_form(answers):
     assert processor.target({"answers": answers}) == ["a"]
 
 
-def test_bad_answers_and_settings_are_refused(caplog):
+def test_bad_answers_and_settings_are_refused():
     tokenizer = tiny.wordpiece_tokenizer()
     processor = QuestionAnsweringProcessor(tokenizer)
     for answers in (None, 1984, [1984], {"start": [1]}):
@@ -121,5 +121,6 @@ def test_bad_answers_and_settings_are_refused(caplog):
     for options in ({"max_length": 65}, {"max_length": 3}, {"overlap": 64}, {"n_best": 0}):
         with pytest.raises(InputError, match=next(iter(options))):
             QuestionAnsweringProcessor(tokenizer, **options)
-    assert processor.target({"answers": []}) == processor.target({"answers": []}) == []
-    assert caplog.text.count("allow_no_answer") == 1
+    with pytest.raises(InputError, match="allow_no_answer"):
+        processor.target({"answers": []})
+    assert processor.for_scoring([{"answers": {"text": []}}]).target({"answers": []}) == []

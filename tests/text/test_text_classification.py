@@ -60,7 +60,7 @@ def test_a_label_is_an_id_or_a_name_in_any_case(label):
     assert classifier().target({"label": label}) == 2
 
 
-@pytest.mark.parametrize("label", [3, -1, 1.5, "pos", "", "nan", [1], 10**400])
+@pytest.mark.parametrize("label", [3, -1, 1.5, "pos", "", "nan", ["pos"], 10**400])
 def test_an_unknown_label_is_named_beside_the_models(label):
     with pytest.raises(InputError, match="unknown label.*Negative, Neutral, Positive"):
         classifier().target({"label": label})

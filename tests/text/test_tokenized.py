@@ -78,7 +78,10 @@ def test_a_long_row_is_cut_before_its_separator():
         *(([{"input_ids": [1, odd]}], "list of integers") for odd in (2.5, "2", None, 2**70)),
         ([{"input_ids": [[1, 2], [3, 4]]}], "list of integers"),
         ([{"input_ids": [1, 2], "attention_mask": [1]}], "2 tokens"),
-        ([{"input_ids": [1], "label": 1}, {"input_ids": [1]}], "example 1 has no label"),
+        (
+            [{"input_ids": [1], "label": 1}, {"input_ids": [1]}],
+            "example 1 has the keys .* but example 0 has .*labels",
+        ),
         ({"input_ids": [[1], [2]], "labels": [0]}, "differ in length"),
     ],
 )
