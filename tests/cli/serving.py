@@ -18,7 +18,7 @@ def client_of(model, protocol="gRPC"):
             url = next(urls, None)
             assert url, "fastnn serve ended: see its stderr"
             with FastNNClient(url) as anonymous:
-                (name,) = {entry["name"] for entry in anonymous.server.models()}
+                (name,) = {m["name"] for m in anonymous.server.models() if m["state"] == "READY"}
             with FastNNClient(url, name) as client:
                 yield client
         finally:
