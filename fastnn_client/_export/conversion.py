@@ -10,7 +10,7 @@ from fastnn_client._errors import FastNNError, InputError
 from fastnn_client._export import shapes
 from fastnn_client._export.cache_folder import announce
 from fastnn_client._export.signature import Batch, Flattened, Port
-from fastnn_client._export.writers import Format, quietly
+from fastnn_client._export.writers import Format, quietly, traceable
 
 # Allowed differences, as a share of an output's largest value.
 _TOLERANCE = {torch.float16: 1e-2}
@@ -75,7 +75,7 @@ def _convert(
     before, failures = set(folder.iterdir()), []
     for write in target.writers:
         try:
-            with quietly():
+            with quietly(), traceable():
                 write(module, example, sizes, path)
                 needs_cpu = target.adapt(path, ports)
                 run = target.read(path, ports)
@@ -89,9 +89,11 @@ def _convert(
                 leftover.unlink()
         else:
             return Converted(_ports(batches), ports, needs_cpu)
-    first = failures[0]
-    reason = str(first.__cause__ or first).strip().partition("\n")[0]
-    raise FastNNError(f"the model could not be exported as {target.file}: {reason}") from first
+    reasons = (str(error.__cause__ or error).strip().partition("\n")[0] for error in failures)
+    reason = "; and by another exporter: ".join(dict.fromkeys(reasons))
+    raise FastNNError(f"the model could not be exported as {target.file}: {reason}") from failures[
+        0
+    ]
 
 
 def _check_rows_are_independent(module: Flattened) -> None:

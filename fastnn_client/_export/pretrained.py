@@ -9,6 +9,7 @@ import torch
 
 from fastnn_client._errors import InputError
 from fastnn_client._export.origin import Origin, find_origin
+from fastnn_client._export.writers import quietly
 from fastnn_client.processors._table import processor_class
 
 
@@ -64,16 +65,16 @@ def _load(origin: Origin, task: str, trust_remote_code: bool) -> Any:
 
 @contextmanager
 def without_load_report() -> Iterator[None]:
-    """Missing weights become an error, and unused ones do no harm."""
+    """What transformers would report is checked here."""
     from transformers.utils import logging
 
-    level = logging.get_verbosity()
-    logging.set_verbosity_error()
     # Downloads keep their progress bars; mapping weights takes a moment and needs none.
-    set_hook = getattr(logging, "set_tqdm_hook", lambda hook: None)
-    hook = set_hook(lambda bar, args, options: bar(*args, **{**options, "disable": True}))
-    try:
-        yield
-    finally:
-        set_hook(hook)
-        logging.set_verbosity(level)
+    set_hook = getattr(
+        logging, "set_tqdm_hook", lambda hook: None
+    )  # transformers 4 has no such bar
+    with quietly():
+        hook = set_hook(lambda bar, args, options: bar(*args, **{**options, "disable": True}))
+        try:
+            yield
+        finally:
+            set_hook(hook)

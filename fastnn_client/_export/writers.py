@@ -3,15 +3,21 @@
 import io
 import logging
 import re
+import sys
+import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
+
+# From 2.16, torch.jit no longer exposes its functions.
+from torch.jit._serialization import load, save
+from torch.jit._trace import TracerWarning, trace
 
 from fastnn_client._errors import FastNNError
 from fastnn_client._export.signature import Batch, Flattened, Port
@@ -26,6 +32,8 @@ _DTYPES = (*_FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int
 _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 # These take lengths or indices that must lie on the CPU, wherever the data is.
 _CPU_OPERATORS = ("aten::_pack_padded_sequence", "aten::_pad_packed_sequence", "aten::tensor_split")
+_LIBRARIES = ("torch.onnx", "torch.export", "torch._export", "torch.fx", "onnxscript", "onnx_ir")
+_QUIET = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -42,16 +50,17 @@ def _capture_onnx(module: Flattened, batch: Batch, free: Axes, path: Path) -> No
     shapes = tuple(
         {axis: torch.export.Dim.AUTO for owner, axis in free if owner == name} for name in batch
     )
-    program = torch.onnx.export(
-        module,
-        tuple(batch.values()),
-        input_names=list(batch),
-        output_names=module.output_names,
-        dynamic_shapes=(shapes,),
-        opset_version=_OPSET,
-        dynamo=True,
-        verbose=False,
-    )
+    with redirect_stderr(io.StringIO()):  # when it fails, it prints the whole graph
+        program = torch.onnx.export(
+            module,
+            tuple(batch.values()),
+            input_names=list(batch),
+            output_names=module.output_names,
+            dynamic_shapes=(shapes,),
+            opset_version=_OPSET,
+            dynamo=True,
+            verbose=False,
+        )
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
@@ -59,21 +68,25 @@ def _capture_onnx(module: Flattened, batch: Batch, free: Axes, path: Path) -> No
 
 
 def _trace_onnx(module: Flattened, batch: Batch, free: Axes, path: Path) -> None:
-    """The older exporter goes first: it takes 6 s for DETR, where graph capture takes minutes."""
+    """The exporter that torch means to remove. While it lasts it goes first, as it is many times
+    faster, and on torch 2.6 the only one that converts transformers' models.
+    """
     axes = {name: {a: f"{name}_{a}" for owner, a in free if owner == name} for name in batch}
     for name, output in module.run(batch).items():
         axes[name] = {axis: f"{name}_{axis}" for axis in range(output.dim())}
     scripted = any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
-    torch.onnx.export(
-        _trace(module, batch) if scripted else module,
-        tuple(batch.values()),
-        path,
-        input_names=list(batch),
-        output_names=module.output_names,
-        dynamic_axes=axes,
-        opset_version=_OPSET,
-        dynamo=False,
-    )
+    # When it fails, this prints the whole graph to stdout, from C++.
+    with mock.patch.object(torch._C, "_jit_onnx_log"):
+        torch.onnx.export(
+            _trace(module, batch) if scripted else module,
+            tuple(batch.values()),
+            path,
+            input_names=list(batch),
+            output_names=module.output_names,
+            dynamic_axes=axes,
+            opset_version=_OPSET,
+            dynamo=False,
+        )
 
 
 def _declare_output_sizes(path: Path, outputs: Sequence[Port]) -> bool:
@@ -118,18 +131,18 @@ def _trace(module: Flattened, batch: Batch) -> torch.jit.ScriptModule:
             path = re.sub(r"\W", "_", cls.__module__)
             cls._jit_override_qualname = f"__torch__._{path}.{cls.__name__}"
     inputs = tuple(tensor.clone() for tensor in batch.values())
-    traced: torch.jit.ScriptModule = torch.jit.trace(module, inputs, check_trace=False)
+    traced: torch.jit.ScriptModule = trace(module, inputs, check_trace=False)
     return traced
 
 
 def _trace_torchscript(module: Flattened, batch: Batch, free: Axes, path: Path) -> None:
     # Names need no `__0` suffix: without one, Triton goes by the order in the config.
-    torch.jit.save(_trace(module, batch), path)
+    save(_trace(module, batch), path)
 
 
 def _remove_devices(path: Path, outputs: Sequence[Port]) -> bool:
     """A trace writes down the device on which it made each tensor. Triton moves only weights."""
-    loaded = torch.jit.load(path)  # a copy, as scripted parts share their graphs with the original
+    loaded = load(path)  # a copy, as scripted parts share their graphs with the original
     # Inside a submodule the first argument may be a size, which stays on the CPU.
     torch._C._jit_pass_inline(loaded.graph)
     if any(loaded.graph.findAllNodes(operator) for operator in _CPU_OPERATORS):
@@ -137,7 +150,7 @@ def _remove_devices(path: Path, outputs: Sequence[Port]) -> bool:
     for part in loaded.modules():
         for name in part._c._method_names():
             _follow_input_device(part._c._get_method(name).graph)
-    torch.jit.save(loaded, path)
+    save(loaded, path)
     return False
 
 
@@ -154,7 +167,7 @@ def _follow_input_device(graph: Any) -> None:
 
 
 def _read_torchscript(path: Path, outputs: Sequence[Port]) -> Runner:
-    loaded = torch.jit.load(path)
+    loaded = load(path)
     return lambda batch: loaded(*(tensor.clone() for tensor in batch.values()))
 
 
@@ -180,18 +193,35 @@ FORMATS = {
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """The exporters warn of what might go wrong. The check afterwards finds what did."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with (
-            warnings.catch_warnings(),
-            redirect_stderr(io.StringIO()),
-            # When the older exporter fails, this prints the whole graph to stdout, from C++.
-            mock.patch.object(torch._C, "_jit_onnx_log", create=True),
-            torch.no_grad(),
-        ):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(disabled)
+    """The libraries warn of what might go wrong. The check afterwards finds what did.
+
+    The caller's own warnings and logs still show. One thread at a time is in here, so that each
+    puts back the caller's settings and not another's.
+    """
+    with _QUIET, warnings.catch_warnings(), ExitStack() as stack:
+        warnings.filterwarnings("ignore", module=r"(torch|transformers|onnx|copyreg|fastnn_client)")
+        warnings.filterwarnings("ignore", category=TracerWarning)
+        for logger in map(logging.getLogger, (*_LIBRARIES, "transformers")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        yield
+
+
+@contextmanager
+def traceable() -> Iterator[None]:
+    """transformers 4 makes a causal mask with `vmap`, which cannot be traced."""
+    masking = sys.modules.get("transformers.masking_utils")
+    with torch.no_grad(), ExitStack() as stack:
+        if hasattr(masking, "_vmap_for_bhqkv"):
+            stack.enter_context(mock.patch.object(masking, "_vmap_for_bhqkv", _broadcasting))
+            stack.enter_context(mock.patch.object(masking, "TransformGetItemToIndex", nullcontext))
+        yield
+
+
+def _broadcasting(is_seen: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def mask(*ranges: torch.Tensor) -> torch.Tensor:
+        rows, heads, queries, keys = ranges
+        seen = is_seen(rows[:, None, None, None], heads[:, None, None], queries[:, None], keys)
+        return seen.expand(*(one.shape[0] for one in ranges))
+
+    return mask

@@ -27,7 +27,8 @@ def installed(package):
     if not (folder / "complete").exists():
         subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True, env=VARIABLES)
         install = [python, "-m", "pip", "install", "-q", "--no-compile"]
-        subprocess.run([*install, f"{package}=={RELEASES[package]}"], check=True, env=VARIABLES)
+        pinned = Path(__file__).parent / f"other_servers/{package}.txt"
+        subprocess.run([*install, "-r", pinned], check=True, env=VARIABLES)
         (folder / "complete").touch()
     return python
 

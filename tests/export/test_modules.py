@@ -1,3 +1,6 @@
+import logging
+import sys
+import warnings
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -132,6 +135,31 @@ def test_an_operator_that_the_older_exporter_lacks_is_exported_quietly(tmp_path,
     folder = export_model(Function(torch.diff), tmp_path, example=torch.rand(2, 4), free_axes={})
     assert dims(folder) == {"x": [4], "output": [3]}
     assert not capfd.readouterr().out
+
+
+def test_an_export_leaves_the_callers_warnings_and_logging_alone(tmp_path, caplog):
+    def noisy(x):
+        if torch.jit.is_tracing():
+            warnings.warn("my own warning", stacklevel=1)
+            logging.getLogger("mine").error("my own log")
+        return x * bool(x.sum() == x.sum())  # the tracer warns of this
+
+    def settings():
+        levels = [logging.getLogger(name).level for name in ("", "transformers", "torch.onnx")]
+        return list(warnings.filters), levels, logging.root.manager.disable, sys.stderr
+
+    def export(name):
+        export_model(Function(noisy), tmp_path, name=name, example=torch.rand(2, 4))
+
+    export_model(nn.Linear(4, 2), tmp_path, example=torch.rand(2, 4))  # importing adds filters
+    with warnings.catch_warnings(record=True) as shown, ThreadPoolExecutor(3) as threads:
+        warnings.simplefilter("always")
+        warnings.simplefilter("ignore", ResourceWarning)  # from other tests' garbage
+        before = settings()
+        list(threads.map(export, "abc"))
+        assert settings() == before
+    assert {str(one.message) for one in shown} == {"my own warning"}
+    assert "my own log" in caplog.text
 
 
 def test_free_axes_are_found_or_named(tmp_path):

@@ -30,9 +30,9 @@ class TritonPythonModel(StandIn):
     default_file = "model.pt"
 
     def load(self, path: Path, config: dict[str, Any]) -> None:
-        import torch
+        from torch.jit._serialization import load  # from 2.16, torch.jit no longer exposes it
 
-        self._module = torch.jit.load(str(path), map_location="cpu").eval()
+        self._module = load(str(path), map_location="cpu").eval()
         arguments = self._module.forward.schema.arguments[1:]
         self._takes_dict = len(arguments) == 1 and arguments[0].type.kind() == "DictType"
         self._arguments = [argument.name for argument in arguments]
