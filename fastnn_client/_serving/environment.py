@@ -22,6 +22,12 @@ _DISTRIBUTIONS = {
     "transformers": "transformers",
 }
 
+# The backend puts the current folder on the path after it has read this, so each import looks.
+_WITHOUT_CURRENT_FOLDER = (
+    "import sys, types; sys.meta_path.insert(0, types.SimpleNamespace("
+    "find_spec=lambda *_: sys.path.remove('') if '' in sys.path else None))"
+)
+
 
 def build_environment(
     folder: Path, python: Interpreter, imports: Collection[str]
@@ -46,7 +52,7 @@ def build_environment(
 
     site_packages = folder / f"lib/python{python.version}/site-packages"
     site_packages.mkdir(parents=True)
-    (site_packages / "fastnn.pth").write_text("\n".join(lines) + "\n")
+    (site_packages / "fastnn.pth").write_text("\n".join([*lines, _WITHOUT_CURRENT_FOLDER, ""]))
     (folder / "pyvenv.cfg").write_text(
         f"home = {Path(python.base).parent}\ninclude-system-site-packages = false\n"
     )

@@ -10,8 +10,9 @@ from fastnn_client._errors import FastNNError
 # Environments made by uv, or with --without-pip, have no pip. Their Python still bundles its wheel.
 _NO_PIP = 86
 _PIP = f"""
-import glob, importlib.util, os, runpy, sys, sysconfig
+import sys
 sys.path = [path for path in sys.path if path]
+import glob, importlib.util, os, runpy, sysconfig
 if not importlib.util.find_spec("pip"):
     folders = [sysconfig.get_config_var("WHEEL_PKG_DIR") or "",
                os.path.join(sysconfig.get_path("stdlib"), "ensurepip", "_bundled")]

@@ -132,7 +132,9 @@ def test_a_damaged_cache_that_cannot_be_mended_is_named(cache, usual_cache, inde
         LocalTriton(models=[]).start()
 
 
-def test_a_wheel_with_another_hash_is_not_unpacked(cache, index):
+def test_a_wheel_with_another_hash_is_not_unpacked(cache, index, tmp_path, monkeypatch):
+    (tmp_path / "glob.py").write_text("raise RuntimeError('pip ran a stray file')")
+    monkeypatch.chdir(tmp_path)
     (cache / "triton").unlink()
     index("nvidia_pytriton", "0.7.0")
     with pytest.raises(FastNNError, match="SHA-256"):

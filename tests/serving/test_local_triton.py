@@ -84,6 +84,18 @@ def test_restarts_on_the_same_ports_after_a_kill_and_stops_while_frozen(tmp_path
     assert_gone(second)
 
 
+def test_models_import_nothing_from_the_current_folder_and_still_open_its_files(
+    tmp_path, monkeypatch
+):
+    for name in ("colorsys", "json", "numpy"):
+        (tmp_path / f"{name}.py").write_text("raise RuntimeError('a stray file ran')")
+    code = "import colorsys, importlib.util, json\nopen('json.py').close()\n"
+    code += "assert not importlib.util.find_spec('models')"
+    monkeypatch.chdir(tmp_path)
+    with LocalTriton(repository_with(tmp_path / "models", code)) as server:
+        assert_adds(server, "adder")
+
+
 def test_a_model_loads_later_and_is_finalized(tmp_path):
     mark = tmp_path / "finalized"
     code = f"def finalize(self): open({str(mark)!r}, 'w').close()\n"

@@ -45,7 +45,6 @@ def tiny_checkpoint(folder):
         eos_token_id=None,
     )
     hf.LlamaForCausalLM(config).save_pretrained(folder)
-    return str(folder)
 
 
 class Llm:
@@ -73,15 +72,86 @@ class Llm:
         return self.tokenizer.decode(ids[0, self.ids.shape[1] :], skip_special_tokens=True)
 
 
+def save_talker(folder):
+    """After `a` it says: b <turn> c <end> d d d. Its settings name no end token."""
+    words = ["a", "b", "c", "d", "<turn>", "<end>"]
+    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "d"))
+    special = {"eos_token": "<end>", "additional_special_tokens": ["<turn>"]}
+    hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
+    sizes = {"hidden_size": 6, "num_attention_heads": 1, "num_hidden_layers": 1}
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=6, eos_token_id=None, **sizes))
+    with torch.no_grad():
+        for weight in model.model.layers.parameters():
+            weight.zero_()
+        model.model.embed_tokens.weight.copy_(torch.eye(6))
+        model.lm_head.weight.copy_(torch.eye(6)[[1, 4, 5, 3, 2, 3]].T)
+    model.generation_config.update(max_new_tokens=7, stop_strings=["never said"])
+    model.save_pretrained(folder)
+
+
+def save_summariser(folder):
+    byte_tokenizer().save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "init_std": 0.3}
+    model = hf.BartForConditionalGeneration(hf.BartConfig(vocab_size=256, **sizes))
+    model.generation_config.update(
+        num_beams=4, num_return_sequences=2, no_repeat_ngram_size=2, max_length=12, do_sample=True
+    )
+    model.save_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    root = tmp_path_factory.mktemp("tiny")
+    for name, save in (
+        ("tiny", tiny_checkpoint),
+        ("talker", save_talker),
+        ("beams", save_summariser),
+    ):
+        save(root / name)
+        copy_bundled("llm", root / "models" / name, root / name)
+    with LocalTriton(root / "models") as server:
+        yield server, root
+
+
 @pytest.fixture(scope="module", params=["tiny", pytest.param("llm", marks=pytest.mark.full)])
-def llm(request, tmp_path_factory):
-    name, checkpoint, repository = request.param, "HuggingFaceTB/SmolLM2-135M-Instruct", None
-    if name == "tiny":
-        checkpoint = tiny_checkpoint(tmp_path_factory.mktemp("tiny"))
-        repository = tmp_path_factory.mktemp("models")
-        copy_bundled("llm", repository / name, checkpoint)
-    with LocalTriton(repository, models=[name]) as server:
-        yield Llm(server, name, checkpoint)
+def llm(request, tiny):
+    if request.param == "tiny":
+        yield Llm(tiny[0], "tiny", tiny[1] / "tiny")
+        return
+    with LocalTriton(models=["llm"]) as server:
+        yield Llm(server, "llm", "HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "stop", "words", "reason"),
+    [
+        ("a", None, "b c", "stop"),
+        ("a", "<turn>", "b", "stop"),
+        ("a", "b <turn>", "", "stop"),
+        ("a", "<turn> d", "b c", "stop"),
+        ("d", None, "d d d d d d d", "length"),
+    ],
+)
+def test_the_tokenizers_end_token_and_special_stops_end_a_text(tiny, prompt, stop, words, reason):
+    with FastNNClient(tiny[0].grpc_url, "talker") as client:
+        answer = client.generate(prompt, stop=stop)
+        assert ("".join(answer).split(), answer.finish_reason) == (words.split(), reason)
+
+
+def test_a_checkpoints_beams_apply_unless_greedy_is_asked_for_and_it_never_samples(tiny):
+    server, root = tiny
+    tokenizer = hf.AutoTokenizer.from_pretrained(root / "beams")
+    model = hf.AutoModelForSeq2SeqLM.from_pretrained(root / "beams")
+    ids = tokenizer(PROMPT, return_tensors="pt").input_ids
+    beams, greedy = (
+        tokenizer.decode(model.generate(ids, do_sample=False, **options)[0, 1:])
+        for options in ({}, {"num_beams": 1, "num_return_sequences": 1})
+    )
+    with FastNNClient(server.grpc_url, "beams") as client:
+        assert "".join(client.generate(PROMPT)) == beams != greedy
+        assert "".join(client.generate(PROMPT, temperature=0)) == greedy
+        assert "".join(client.generate(PROMPT, stop=beams[5:7])) == beams.partition(beams[5:7])[0]
 
 
 def test_greedy_text_equals_transformers_own_over_both_protocols(llm):

@@ -27,7 +27,7 @@ class TritonPythonModel:
         self._processor = WhisperProcessor.from_pretrained(checkpoint)
         self._model = WhisperForConditionalGeneration.from_pretrained(
             checkpoint, dtype=torch.float32
-        )
+        ).to(parameters["fastnn_device"]["string_value"])
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._respond(request) for request in requests]
@@ -60,11 +60,11 @@ class TritonPythonModel:
         features = extractor(
             samples[:length], sampling_rate=extractor.sampling_rate, return_tensors="pt"
         )
-        tokens = self._model.generate(features.input_features, num_beams=1, **options)
+        tokens = self._model.generate(features.input_features.to(self._model.device), **options)
         return str(self._processor.decode(tokens[0], skip_special_tokens=True).strip())
 
     def _options(self, prefix: str) -> dict[str, str]:
-        """The language and the task that a prefix names. With none, Whisper finds the language."""
+        """The language and the task that a prefix names. With none, the checkpoint's own apply."""
         if not prefix:
             return {}
         if not (found := _PREFIX.fullmatch(prefix)):

@@ -18,13 +18,16 @@ from decoupled import BadRequest, Cancelled
 for _unused in ("scipy", "sklearn", "pandas"):
     sys.modules.setdefault(_unused, None)  # type: ignore[arg-type]
 
+_MAX_TOKENS = 256
 _CONTEXT_TOKENS = 4  # some tokenizers drop the space before the first word that they decode
 
 
 @dataclass(frozen=True)
 class Sampling:
-    max_tokens: int = 256
-    temperature: float = 0.0
+    """A request's options. With `None`, the checkpoint's own limit and beams apply."""
+
+    max_tokens: int | None = None
+    temperature: float | None = None
     top_k: int = 0
     top_p: float = 1.0
     frequency_penalty: float = 0.0
@@ -77,7 +80,10 @@ def generate(
     sampling: Sampling,
     on_token: Callable[[Piece], None],
 ) -> None:
-    """Call `on_token` after each token. An exception from it ends the generation."""
+    """Call `on_token` after each token. An exception from it ends the generation.
+
+    The checkpoint's saved settings apply, except that only a request turns sampling on.
+    """
     prompt = inputs["input_ids"][0].tolist()
     window = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
     if model.config.is_encoder_decoder:  # its answer follows a start token, not the prompt
@@ -86,34 +92,54 @@ def generate(
         start, longest, context = len(prompt), window - 1, prompt[-_CONTEXT_TOKENS:]
     if not 0 < len(prompt) <= longest:
         raise BadRequest(f"the prompt has {len(prompt)} tokens, and the model takes 1 to {longest}")
-    most = min(sampling.max_tokens, window - start)
-    end = model.generation_config.eos_token_id
-    ends = end if isinstance(end, list) else [end]
-    forces_end = model.generation_config.forced_eos_token_id is not None
-    text = _Text(tokenizer, context, sampling.stop)
+    saved = model.generation_config
+    most = min(sampling.max_tokens or _saved_limit(saved, start), window - start)
+    beams = (saved.num_beams or 1) if sampling.temperature is None else 1
+    text = _Text(tokenizer, context, (*sampling.stop, *_as_list(saved.stop_strings)))
+    # A chat model's turn ends with the tokenizer's end token, which its settings often lack.
+    ends = {*_as_list(saved.eos_token_id), *_as_list(tokenizer.eos_token_id), *text.stop_tokens}
 
     def after_token(ids: torch.Tensor, scores: Any, **unused: Any) -> torch.Tensor:
         tokens = ids[0, start:].tolist()
-        is_last = len(tokens) == most
-        # Some models are made to end with their last token, which is a cut all the same.
-        ended = tokens[-1] in ends and not (is_last and forces_end)
-        reason = "stop" if ended else "length" if is_last else None
-        new, stopped = text.advance(tokens, last=reason is not None)
+        if beams == 1 and (tokens[-1] in ends or len(tokens) >= most or text.has_stop(tokens)):
+            return torch.tensor([True], device=ids.device)
+        # With beams, no text is certain until the search ends.
+        new = text.advance(tokens, last=False) if beams == 1 else ""
         try:
-            on_token(Piece(new, len(prompt), len(tokens), "stop" if stopped else reason))
+            on_token(Piece(new, len(prompt), len(tokens), None))
         except Cancelled:
             pb_utils.Logger.log_info(f"generation cancelled after {len(tokens)} tokens")
             raise
-        return torch.tensor([stopped])
+        return ids.new_zeros(len(ids), dtype=torch.bool)
 
-    model.generate(
-        **inputs,
+    ids = model.generate(
+        **{name: tensor.to(model.device) for name, tensor in inputs.items()},
         max_new_tokens=most,
         do_sample=False,
-        num_beams=1,
+        num_beams=beams,
+        num_return_sequences=1,
+        return_dict_in_generate=False,
+        eos_token_id=sorted(ends) or None,
+        stop_strings=None,
         logits_processor=[_Sampler(sampling, start)],
         stopping_criteria=[after_token],
     )
+    tokens = ids[0, start:].tolist()
+    # Some models are made to end with their last token, which is a cut all the same.
+    is_forced = len(tokens) == most and saved.forced_eos_token_id is not None
+    has_ended = (tokens[-1] in ends and not is_forced) or text.has_stop(tokens)
+    reason = "stop" if has_ended else "length"
+    on_token(Piece(text.advance(tokens, last=True), len(prompt), len(tokens), reason))
+
+
+def _saved_limit(saved: Any, start: int) -> int:
+    # Only what was saved: transformers 4 gives every model a `max_length` of 20.
+    room = (saved.to_diff_dict().get("max_length") or 0) - start
+    return min(saved.max_new_tokens or max(room, 0) or _MAX_TOKENS, _MAX_TOKENS)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
 class _Sampler:
@@ -133,9 +159,10 @@ class _Sampler:
 
         sampling = self._sampling
         if sampling.frequency_penalty:
-            counts = torch.bincount(ids[0, self._start :], minlength=scores.shape[1])
+            new = ids[:, self._start :]
+            counts = torch.zeros_like(scores).scatter_add(1, new, torch.ones_like(new).to(scores))
             scores = scores - sampling.frequency_penalty * counts
-        if sampling.temperature < 1e-5:
+        if sampling.temperature is None or sampling.temperature < 1e-5:
             return scores
         logits: Any = scores / sampling.temperature
         history: Any = ids
@@ -143,32 +170,45 @@ class _Sampler:
             logits = TopKLogitsWarper(sampling.top_k)(history, logits)
         if sampling.top_p < 1:
             logits = TopPLogitsWarper(sampling.top_p)(history, logits)
-        token = torch.multinomial(logits.softmax(-1), 1, generator=self._random)
-        return torch.full_like(scores, -math.inf).scatter(1, token, 0.0)
+        token = torch.multinomial(logits.softmax(-1).cpu(), 1, generator=self._random)
+        return torch.full_like(scores, -math.inf).scatter(1, token.to(scores.device), 0.0)
 
 
 class _Text:
+    """An answer's text: without special tokens, and up to its first stop text."""
+
     def __init__(self, tokenizer: Any, context: list[int], stops: tuple[str, ...]) -> None:
+        added = tokenizer.added_tokens_decoder.items()
+        special = {number: token.content for number, token in added if token.special}
+        self.stop_tokens = [number for number, token in special.items() if token in stops]
+        self._stops = [stop for stop in stops if stop not in special.values()]
+        # One that is a part of a stop text must be seen before it is taken out.
+        self._sought = {n: t for n, t in special.items() if any(t in stop for stop in self._stops)}
+        self._hidden = special.keys() - self._sought.keys()
         self._tokenizer = tokenizer
         self._context = context
-        self._stops = stops
-        self._skipped = len(self._decode(context))
+        self._skipped = len(self._decode([]))
         self._sent = 0
 
-    def advance(self, tokens: list[int], *, last: bool) -> tuple[str, bool]:
-        """Return the text that is now certain, and whether a stop text has come."""
-        text = self._decode(self._context + tokens)[self._skipped :]
-        found = [text.index(stop) for stop in self._stops if stop in text]
-        if found:
+    def has_stop(self, tokens: list[int]) -> bool:
+        text = self._decode(tokens)[self._skipped :] if self._stops else ""
+        return any(stop in text for stop in self._stops)
+
+    def advance(self, tokens: list[int], *, last: bool) -> str:
+        """The text that has become certain since the last call."""
+        text = self._decode(tokens)[self._skipped :]
+        if found := [text.index(stop) for stop in self._stops if stop in text]:
             text = text[: min(found)]
         elif not last:
             text = text.rstrip("\N{REPLACEMENT CHARACTER}")
             begun = (n for s in self._stops for n in range(1, len(s)) if text.endswith(s[:n]))
             text = text[: len(text) - max(begun, default=0)]
+        for token in self._sought.values():
+            text = text.replace(token, "")
         new = text[self._sent :]
         self._sent += len(new)
-        return new, bool(found)
+        return new
 
     def _decode(self, tokens: list[int]) -> str:
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        return str(self._tokenizer.decode(tokens, **options))
+        shown = [token for token in self._context + tokens if token not in self._hidden]
+        return str(self._tokenizer.decode(shown, clean_up_tokenization_spaces=False))

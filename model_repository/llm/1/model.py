@@ -26,7 +26,7 @@ class TritonPythonModel(DecoupledModel):
         loader = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
         self._model = loader.from_pretrained(
             checkpoint, dtype=getattr(torch, parameters["dtype"]), trust_remote_code=False
-        )
+        ).to(parameters["fastnn_device"])
 
     def respond(self, exchange: Exchange) -> None:
         prompt = exchange.text("text_input")

@@ -15,10 +15,15 @@ class TritonPythonModel(DecoupledModel):
         checkpoint, voice = parameters["fastnn_checkpoint"], parameters["fastnn_weights"]
         options = onnxruntime.SessionOptions()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        kind, _, number = parameters["fastnn_device"].partition(":")
+        provider = f"{kind.upper()}ExecutionProvider"
+        session = onnxruntime.InferenceSession(
+            str(_file(checkpoint, voice)), options, [provider], [{"device_id": number or "0"}]
+        )
+        if provider not in session.get_providers():  # it would fall back with only a warning
+            raise RuntimeError(f"ONNX Runtime could not start its {provider}")
         self._voice = PiperVoice(
-            session=onnxruntime.InferenceSession(
-                str(_file(checkpoint, voice)), options, ["CPUExecutionProvider"]
-            ),
+            session=session,
             config=PiperConfig.from_dict(
                 json.loads(_file(checkpoint, f"{voice}.json").read_bytes())
             ),

@@ -26,7 +26,7 @@ class TritonPythonModel(DecoupledModel):
         self._processor.image_processor.do_image_splitting = False
         self._model = AutoModelForImageTextToText.from_pretrained(
             checkpoint, dtype=getattr(torch, parameters["dtype"]), trust_remote_code=False
-        )
+        ).to(parameters["fastnn_device"])
         self._pictures = PictureReader(
             allow_urls=parameters["allow_image_urls"] == "true",
             url_seconds=float(parameters["image_url_seconds"]),
