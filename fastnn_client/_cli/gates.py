@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
-from typer import Option
+from typer import Option, echo
 
 from fastnn_client._cli.data_flags import name_value_pairs
 from fastnn_client._errors import FastNNError, InputError
@@ -96,6 +96,11 @@ class Gates:
             ]
         if any(failures):
             raise FastNNError("; ".join(filter(None, failures)))
+        for limit in self._limits():
+            if limit.flag == _DROP:
+                echo(f"passed: {limit.score} loses at most {limit.value:g}", err=True)
+        if self.fail_if_worse:
+            echo("passed: no score is clearly worse. To rule out a loss, use --max-drop", err=True)
 
     def _limits(self) -> list[_Limit]:
         limits = []

@@ -102,9 +102,10 @@ def test_too_few_examples_fail_and_are_told_how_many_would_do(examples, broken, 
         assert passes(classifiers(*grown), limit) == enough
 
 
-def test_a_loss_past_the_limit_fails_where_fail_if_worse_passes():
+def test_a_loss_past_the_limit_fails_where_fail_if_worse_passes(capsys):
     report = classifiers(30, broken=3)
     assert not failure(report, fail_if_worse=True)
+    assert "To rule out a loss, use --max-drop" in capsys.readouterr().err
     assert "no number of examples" in failure(report, max_drop=["f1=50", "Accuracy=1"])
     assert "accuracy is worse than with old" in failure(classifiers(30, 9), fail_if_worse=True)
 
