@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from fastnn_client._clients.blocking import FastNNClient
 from fastnn_client._errors import FastNNError, RequestTimeout
-from fastnn_client._load.search import NEGLIGIBLE
+from fastnn_client._load.plan import NEGLIGIBLE
 from fastnn_client._load.traffic import FixedConcurrency, FixedRate, Traffic, poisson_times
 from fastnn_client._load.window import Window
 from fastnn_client._load.workload import Workload
@@ -141,6 +141,8 @@ class Levels:
         if whole.tokens:
             facts["answer_tokens"] = whole.tokens / whole.answered
             facts["tokens_per_second"] = requests_a_second * facts["answer_tokens"]
+        if whole.prompt_tokens:
+            facts["prompt_tokens"] = whole.prompt_tokens / whole.answered
         if whole.audio_seconds:
             facts["real_time_factor"] = whole.answer_seconds / whole.audio_seconds
         return Level(

@@ -33,6 +33,7 @@ class Window:
     empty: int = 0
     late: int = 0
     tokens: int = 0
+    prompt_tokens: int = 0
     audio_seconds: float = 0.0
     first_error: str = ""
     latencies: Latencies = field(default_factory=Latencies)
@@ -64,6 +65,7 @@ class Window:
         self.answered += 1
         self.answer_seconds += ended - due
         self.tokens += outcome.tokens
+        self.prompt_tokens += outcome.prompt_tokens
         self.audio_seconds += outcome.audio_seconds
         self.latencies.add(ended - due)
         if pieces:

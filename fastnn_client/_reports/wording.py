@@ -191,7 +191,7 @@ def per_class(report: "Report") -> Table:
         note = f"The lowest {_LISTED_CLASSES} of {len(classes):,}. The JSON report holds all."
         classes = sorted(classes, key=lambda one: one.scores[names[0]])[:_LISTED_CLASSES]
     rows = [
-        (one.label, *(f"{score:.2f}" for score in one.scores.values()), f"{one.support:,}")
+        (one.label, *(_fixed(score, score) for score in one.scores.values()), f"{one.support:,}")
         for one in classes
     ]
     return Table("Scores for each class", ("class", *names, "support"), rows, note)

@@ -1,5 +1,6 @@
 """The load test, on a real Triton. No slowness of the machine can break a bound that it checks."""
 
+import gc
 import json
 import shutil
 import threading
@@ -67,6 +68,7 @@ def server(tmp_path_factory):
     repository = shutil.copytree(
         Path(__file__).parent / "models", tmp_path_factory.mktemp("load") / "r"
     )
+    shutil.copytree(repository / "talker", repository / "with_min_tokens")
     write_rows(repository)
     write_rows(
         repository, "full", extra="dynamic_batching { default_queue_policy { max_queue_size: 1 } }"
@@ -189,6 +191,8 @@ def test_streams_of_text_and_of_speech(connect):
         ({"concurrency": 2, "p99": 50}, "give a concurrency, or else"),
         ({"seconds": float("inf")}, "seconds must be a number"),
         ({"batch_size": 5}, "at most 4 rows"),
+        ({"answer_tokens": 8}, "for text-generation only"),
+        ({"prompt_tokens": 8}, "or else prompt_tokens"),
         ({"examples": []}, "no examples"),
     ],
 )
@@ -209,6 +213,32 @@ def test_the_command(server, fastnn, tmp_path):  # noqa: F811
     assert report["run"]["data"] == "numbers.csv"
     assert "Latency against throughput" in (tmp_path / "load.html").read_text("utf-8")
     assert "numbers with commas" in fastnn(*command, "--concurrency", "1;4").failure()
+
+
+def test_another_model_gets_the_same_test_and_the_callers_gc_is_left_alone(server, monkeypatch):
+    for name in "freeze", "unfreeze", "disable", "set_threshold":
+        monkeypatch.setattr(gc, name, lambda *_: pytest.fail("the process is the caller's"))
+    with FastNNClient(server.http_url, "patient") as other:
+        load = {"concurrency": 1, "seconds": 0.1, "against": other}
+        report = run(FastNNClient(server.grpc_url, "rows"), iter(EXAMPLES), **load)
+    assert (report.model_name, report.against.model_name) == ("rows", "patient")
+    assert report.against.levels[0].p50_ms >= WAIT_MS
+    assert (report.against.examples, report.against.run.fingerprint) == (10, report.run.fingerprint)
+
+
+def test_language_models_at_chosen_lengths_need_no_file(server, fastnn, tmp_path):  # noqa: F811
+    (tmp_path / "load.md").touch()
+    command = ["bench", "--url", server.grpc_url, "--model", "with_min_tokens", "--seconds", 0.1]
+    lengths = ["--prompt-tokens", 30, "--answer-tokens", 12, "--concurrency", 1]
+    done = fastnn(*command, *lengths, "--against", "talker", "--json", "--report", "load.md")
+    report = json.loads(done.out)
+    (ours,), (theirs,) = report["levels"], report["against"]["levels"]
+    assert (ours["prompt_tokens"], ours["answer_tokens"], report["notes"]) == (30, 12, [])
+    assert (theirs["answer_tokens"], theirs["errors"]) == (8, 0)
+    assert "talker:1: The answers had 8 tokens on average, not 12" in (
+        tmp_path / "load.md"
+    ).read_text("utf-8")
+    assert "or else --prompt-tokens" in fastnn(*command).failure()
 
 
 def test_closed_statistics_leave_only_the_servers_figures_out(server, monkeypatch):

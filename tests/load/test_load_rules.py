@@ -9,7 +9,7 @@ from reports.test_report import Page
 from scipy import stats
 
 from fastnn_client._load.levels import client_was_busy, have_settled
-from fastnn_client._load.search import meets, search
+from fastnn_client._load.plan import meets, search
 from fastnn_client._load.traffic import poisson_times
 from fastnn_client._load.window import Window
 from fastnn_client._load.workload import Produced

@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 
 from fastnn_client import InputError, Report
 from fastnn_client._reports.report import Against, Change, ConfusionMatrix, Mistake, Run, Timing
-from fastnn_client.metrics.base import ClassScores
+from fastnn_client.metrics import ClassScores
 
 # Written by the first release. It is never regenerated: every later one must read it.
 FORMAT_1 = Path(__file__).with_name("report-format-1.json")

@@ -1,6 +1,6 @@
 """Answers with four pieces of two tokens, or of a quarter second of silence, 10 ms apart.
 
-The prompt `Hush.` gets no piece.
+The prompt `Hush.` gets no piece. Only a model whose name says so takes `min_tokens`.
 """
 
 import json
@@ -20,13 +20,21 @@ PIECES = {
 class TritonPythonModel:
     def initialize(self, args):
         self.outputs = [output["name"] for output in json.loads(args["model_config"])["output"]]
+        self.takes_min_tokens = "min_tokens" in args["model_name"]
 
     def execute(self, requests):
         for request in requests:
             sender = request.get_response_sender()
             given = {tensor.name(): tensor.as_numpy().item() for tensor in request.inputs()}
-            for _ in range(0 if given.get("text_input") == b"Hush." else 4):
+            prompt = given.get("text_input", b"")
+            options = json.loads(given.get("sampling_parameters", "{}"))
+            piece = PIECES | {"num_input_tokens": np.array([len(prompt.split())], np.uint32)}
+            tokens = min(max(8, options.get("min_tokens", 0)), options.get("max_tokens", 8))
+            if "min_tokens" in options and not self.takes_min_tokens:
+                sender.send(pb_utils.InferenceResponse(error=pb_utils.TritonError("unknown")))
+                tokens = 0
+            for _ in range(0 if prompt == b"Hush." else tokens // 2):
                 time.sleep(0.01)
-                tensors = [pb_utils.Tensor(name, PIECES[name]) for name in self.outputs]
+                tensors = [pb_utils.Tensor(name, piece[name]) for name in self.outputs]
                 sender.send(pb_utils.InferenceResponse(tensors))
             sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
