@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from fastnn_client._clients.blocking import FastNNClient
     from fastnn_client._serving.resolve import LocalModel
 
+DeviceFlag = Annotated[
+    str, Option(metavar="cpu|auto|cuda:N", help="Where the local Triton runs its models.")
+]
+
 
 @dataclass(frozen=True)
 class Connection:
@@ -62,8 +66,11 @@ class Connection:
     timeout: Annotated[
         float | None, Option(metavar="SECONDS", help="The longest wait for one answer.")
     ] = None
+    device: DeviceFlag = "cpu"
 
     def __post_init__(self) -> None:
+        if self.url and self.device != "cpu":
+            raise InputError("--device is for the local Triton: a server at --url has its own")
         if not self.url and (self.header or self._tls_files()):
             raise InputError("--header, --ca-file, --cert-file and --key-file need --url")
         for name, path in self._tls_files().items():
@@ -94,6 +101,7 @@ class Connection:
                         model,
                         task=task,
                         version=self.model_version,
+                        device=self.device,
                         trust_remote_code=trust_remote_code,
                         allow_image_urls=allow_image_urls,
                     )

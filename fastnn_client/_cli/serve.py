@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from fastnn_client._cli.connection import DeviceFlag
+
 _Port = Annotated[int | None, typer.Option(min=1, max=65535, help="Default: a free one.")]
 
 
@@ -30,6 +32,7 @@ def command(
     python: Annotated[
         str | None, typer.Option(help="The Python (3.10 to 3.12) that runs the models.")
     ] = None,
+    device: DeviceFlag = "cpu",
     allow_image_urls: Annotated[
         bool, typer.Option("--allow-image-urls", help="Let the vlm model fetch image URLs.")
     ] = False,
@@ -44,6 +47,7 @@ def command(
         "grpc_port": grpc_port,
         "metrics_port": metrics_port,
         "python": python,
+        "device": device,
         "allow_image_urls": allow_image_urls,
     }
     with ExitStack() as stack:

@@ -74,15 +74,13 @@ class ServedModule(torch.nn.Module):
 
         as_tuple = kwargs.pop("return_dict", None) is False
         batch = self._batch(args, kwargs)
-        served = self.client.request(batch)
-        values = dict(served.items())
+        values = dict(self.client.request(batch).items())
         if "loss" not in values and (loss := self._loss(values, batch)) is not None:
             values = {"loss": loss, **values}
         outputs = ModuleOutputs(
             (name, value.to(self.device) if isinstance(value, torch.Tensor) else value)
             for name, value in values.items()
         )
-        outputs.served = served
         return outputs.to_tuple() if as_tuple else outputs
 
     def _input_names(self) -> list[str]:

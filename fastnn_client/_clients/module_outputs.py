@@ -6,16 +6,10 @@ from typing import Any
 
 from transformers.utils.generic import ModelOutput
 
-from fastnn_client._protocol.outputs import Outputs
 
-
-@Outputs.register
 @dataclass(init=False, repr=False, eq=False)  # transformers insists on a dataclass
 class ModuleOutputs(ModelOutput):
-    """Outputs by name, attribute or position, after the `loss` if there is one.
-
-    Anything else, such as `model_version` or `as_numpy`, comes from the `Outputs` in `served`.
-    """
+    """Outputs by name, attribute or position, after the `loss` if there is one."""
 
     def __init__(self, values: Any = ()) -> None:
         OrderedDict.__init__(self, values)
@@ -27,13 +21,9 @@ class ModuleOutputs(ModelOutput):
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, int | slice):
             return self.to_tuple()[key]
-        if key not in self and "served" in vars(self):
-            return self.served[key]  # its error lists the outputs
         return OrderedDict.__getitem__(self, key)
 
     def __getattr__(self, name: str) -> Any:
         if name in self or name == "loss":
             return OrderedDict.get(self, name)
-        if name.startswith("_") or "served" not in vars(self):
-            raise AttributeError(name)
-        return getattr(self.served, name)
+        raise AttributeError(f"there is no output {name!r}: the model gives {', '.join(self)}")

@@ -1,38 +1,116 @@
-"""Checkpoints exported on first use. A hit imports neither torch nor transformers."""
+"""The cache folder, and folders that appear whole or not at all."""
 
-import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+import json
+import os
+import shutil
+import stat
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from fastnn_client._export.cache_folder import cache_folder, cached, delete_unused, in_use
-from fastnn_client._export.origin import Origin
+from filelock import FileLock, Timeout
 
-_RECIPE = 2  # raise it when the exporter changes what it writes
+from fastnn_client._errors import FastNNError
+
+_FILE_LIST = ".files.json"
+
+
+def announce(message: str) -> None:
+    """Tell the user about a slow step. Results go to stdout, so this does not."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def cache_folder() -> Path:
+    if named := os.environ.get("FASTNN_CACHE"):
+        return Path(named).expanduser().absolute()
+    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(base).absolute() / "fastnn"
+
+
+def cached(key: str, build: Callable[[Path], None]) -> Path:
+    """Return the cache's folder `key`, which `build` fills the first time, or if it is damaged.
+
+    Only one process builds at once, and the remains of an interrupted build are never used.
+    """
+    folder = cache_folder() / key
+    if folder.is_dir() and not _damage(folder):
+        return folder
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder.with_name(f".{folder.name}.lock"))
+    try:
+        lock.acquire(timeout=1)
+    except Timeout:
+        announce(f"Waiting for another process to finish {folder}")
+        lock.acquire()
+    try:
+        if not folder.exists():
+            _build(folder, build)
+        elif damage := _damage(folder):
+            announce(f"The cache is damaged, as {damage}: making {folder} again")
+            try:
+                _build(folder, build)
+            except FastNNError as error:
+                raise FastNNError(
+                    f"the cache is damaged, as {damage}, and could not be mended: {error}"
+                ) from error
+    finally:
+        lock.release()
+    return folder
+
+
+def _build(folder: Path, build: Callable[[Path], None]) -> None:
+    work = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(work, ignore_errors=True)
+    try:
+        (new := work / "new").mkdir(parents=True)
+        build(new)
+        _list_files(new)
+        if folder.exists():
+            folder.rename(work / "old")
+        new.rename(folder)
+    finally:
+        shutil.rmtree(work, ignore_errors=True)
+
+
+def _list_files(folder: Path) -> None:
+    # Python rewrites its bytecode, and cleaners remove it.
+    files = (file for file in folder.rglob("*") if file.is_file() and file.suffix != ".pyc")
+    listed = {str(file.relative_to(folder)): _state(file) for file in files}
+    (folder / _FILE_LIST).write_text(json.dumps(listed), encoding="utf-8")
+
+
+def _state(file: Path) -> list[int]:
+    status = file.stat()
+    return [status.st_size, status.st_mode & stat.S_IXUSR]
+
+
+def _damage(folder: Path) -> str | None:
+    """What differs from when the folder was built. Contents are not read, which would be slow."""
+    try:
+        listed = json.loads((folder / _FILE_LIST).read_bytes())
+        changed = (name for name, state in listed.items() if _state(folder / name) != state)
+        return next((f"{folder / name} has changed" for name in changed), None)
+    except OSError as error:
+        return f"{error.filename} is missing"
+    except (ValueError, AttributeError):
+        return f"{folder / _FILE_LIST} has changed"
 
 
 @contextmanager
-def cached_export(origin: Origin, task: str, *, trust_remote_code: bool = False) -> Iterator[Path]:
-    """Yield the model's folder. No other process deletes it before the block ends."""
+def in_use(folder: Path) -> Iterator[None]:
+    """Keep `delete_unused` from a folder of the cache, until the block or the process ends."""
+    import fcntl  # only the local Triton, which needs Linux, holds folders
 
-    def build(repository: Path) -> None:
-        from fastnn_client._export.exporter import export_model
-
-        export_model(origin.checkpoint, repository, task=task, trust_remote_code=trust_remote_code)
-
-    repository = cached(_key(origin, task), build)
-    with in_use(repository):
-        # Each save of a training run would otherwise leave another copy of the weights.
-        for other in repository.parent.glob("[!.]*"):
-            if other != repository:
-                delete_unused(other)
-        yield repository / origin.model_name
+    with ExitStack() as stack:
+        with suppress(OSError):  # a cache that cannot be locked cannot be cleaned either
+            fcntl.flock(stack.enter_context((folder / _FILE_LIST).open("rb")), fcntl.LOCK_SH)
+        yield
 
 
-def is_exported(origin: Origin, task: str) -> bool:
-    return (cache_folder() / _key(origin, task)).is_dir()
+def delete_unused(folder: Path) -> None:
+    import fcntl
 
-
-def _key(origin: Origin, task: str) -> str:
-    identity = hashlib.sha256(f"{origin.checkpoint} {task} {_RECIPE}".encode()).hexdigest()
-    return f"exports/{origin.model_name}-{identity[:12]}/{origin.revision}"
+    with suppress(OSError), (folder / _FILE_LIST).open("r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        shutil.rmtree(folder)

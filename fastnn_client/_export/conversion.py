@@ -8,7 +8,7 @@ import torch
 
 from fastnn_client._errors import FastNNError, InputError
 from fastnn_client._export import shapes
-from fastnn_client._export.cache_folder import announce
+from fastnn_client._export.cache import announce
 from fastnn_client._export.signature import Batch, Flattened, Port
 from fastnn_client._export.writers import Format, quietly, traceable
 

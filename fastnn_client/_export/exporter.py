@@ -12,7 +12,7 @@ import torch
 
 from fastnn_client._errors import InputError, require_extra
 from fastnn_client._export import in_memory
-from fastnn_client._export.cache_folder import announce
+from fastnn_client._export.cache import announce
 from fastnn_client._export.config import read_config
 from fastnn_client._export.conversion import convert
 from fastnn_client._export.origin import Origin, find_origin

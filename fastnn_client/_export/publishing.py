@@ -14,7 +14,7 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from fastnn_client._errors import FastNNError, InputError
-from fastnn_client._export.cache_folder import announce
+from fastnn_client._export.cache import announce
 from fastnn_client._export.config import (
     ModelConfig,
     check_format,

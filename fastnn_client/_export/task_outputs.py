@@ -6,7 +6,7 @@ from contextlib import suppress
 import torch
 
 from fastnn_client._errors import InputError
-from fastnn_client._export.cache_folder import announce
+from fastnn_client._export.cache import announce
 from fastnn_client._export.signature import Flattened
 
 

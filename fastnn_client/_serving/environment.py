@@ -8,8 +8,8 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from fastnn_client._errors import require_extra
-from fastnn_client._export.cache_folder import announce, cached
-from fastnn_client._serving.installer import pip
+from fastnn_client._export.cache import announce, cached
+from fastnn_client._serving.distribution import pip
 from fastnn_client._serving.interpreters import Interpreter
 
 _NUMPY = "numpy==1.26.4"

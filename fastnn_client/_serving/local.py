@@ -12,13 +12,21 @@ from pathlib import Path
 from typing import NoReturn
 
 from fastnn_client._errors import FastNNError, InputError
-from fastnn_client._export.cache_folder import cache_folder
+from fastnn_client._export.cache import cache_folder
+from fastnn_client._serving.devices import Device
 from fastnn_client._serving.distribution import check_platform, fetch_distribution
 from fastnn_client._serving.environment import build_environment
 from fastnn_client._serving.interpreters import find_interpreter
-from fastnn_client._serving.probe import PROBE, add_probe, check_round_trip
-from fastnn_client._serving.process import RUNTIME, ModelFailed, PortTaken, ServerProcess
-from fastnn_client._serving.repository import BUNDLED, lay_out, select_models
+from fastnn_client._serving.process import (
+    PROBE,
+    RUNTIME,
+    ModelFailed,
+    PortTaken,
+    ServerProcess,
+    add_probe,
+    check_round_trip,
+)
+from fastnn_client._serving.repository import BUNDLED, Model, lay_out, select_models
 
 # Without it, Triton imports each model a second time to ask about its config.
 COMPLETE_CONFIGS = "--disable-auto-complete-config"
@@ -31,7 +39,7 @@ _OUR_FLAGS = {
 
 
 class LocalTriton:
-    """A real Triton on this machine, with no Docker and no GPU. Use it as a context manager.
+    """A real Triton on this machine, with no Docker. Use it as a context manager.
 
     The server is fetched into the cache on first use. It listens on loopback only, and ends when
     this process does, however that happens.
@@ -45,9 +53,16 @@ class LocalTriton:
         metrics_port: The port of Prometheus metrics. Left out, a free one.
         python: The Python (3.10 to 3.12) that runs the models. Left out, `$FASTNN_PYTHON`, else
             this one, else an older one that is installed.
+        device: `cpu`, `cuda:N`, or `auto` for the first GPU if torch sees one.
         allow_image_urls: Let models that have the parameter `allow_image_urls` fetch URLs.
         server_args: More flags for `tritonserver`.
         timeout: The most seconds to wait for the models to load.
+
+    Examples:
+        >>> from fastnn_client import FastNNClient, LocalTriton
+        >>> with LocalTriton(models=["simple"]) as server:
+        ...     FastNNClient(server.http_url, "simple").server.is_ready("simple")
+        True
     """
 
     def __init__(
@@ -59,6 +74,7 @@ class LocalTriton:
         grpc_port: int | None = None,
         metrics_port: int | None = None,
         python: str | os.PathLike[str] | None = None,
+        device: str = "cpu",
         allow_image_urls: bool = False,
         server_args: Sequence[str] = (),
         timeout: float = 600,
@@ -72,6 +88,7 @@ class LocalTriton:
             raise InputError(f"server_args cannot hold {min(ours)}, which LocalTriton sets itself")
         self._ports = dict(zip(_SERVICES, (http_port, grpc_port, metrics_port), strict=True))
         self._python = python
+        self._device = Device.find(device)
         self._allow_image_urls = allow_image_urls
         self._timeout = timeout
         self._process: ServerProcess | None = None
@@ -120,9 +137,10 @@ class LocalTriton:
         triton = fetch_distribution()
         run = self._folder / "run"
         shutil.rmtree(run, ignore_errors=True)
-        imports = {name for model in models for name in model.imports}
+        view, device = run / "models", self._device
+        lay_out(view, self._repository, models, device, self._allow_image_urls, self._running)
+        imports = {name for model in models for name in Model(view / model.folder.name).imports}
         variables = build_environment(run / "python", python, imports)
-        lay_out(run / "models", self._repository, models, self._allow_image_urls, self._running)
         for model in models:
             model.warn_of_old_format()
             model.fetch_weights()
@@ -131,7 +149,7 @@ class LocalTriton:
         names = [model.folder.name for model in models]
         command = [
             str(triton.executable),
-            f"--model-repository={run / 'models'}",
+            f"--model-repository={view}",
             f"--model-repository={run / 'probe'}",
             f"--backend-directory={run / 'backends'}",
             f"--cache-directory={triton.caches}",
@@ -148,7 +166,7 @@ class LocalTriton:
             check_round_trip(self._port("http"), run / "probe", self._server_args)
         except BaseException as error:
             self._abandon()
-            if _may_come_from_cache(error, run / "models"):
+            if _may_come_from_cache(error, view):
                 error.args = (f"{error}\nIf the cache is damaged, delete {cache_folder()}",)
             raise
         return self

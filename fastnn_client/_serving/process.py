@@ -1,19 +1,26 @@
-"""One run of tritonserver, from its launch to its end."""
+"""One run of tritonserver, from its launch and its first check to its end."""
 
+import json
 import os
 import re
 import secrets
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException
 from pathlib import Path
+from typing import Any
 
 from fastnn_client._errors import FastNNError
-from fastnn_client._export.cache_folder import announce
+from fastnn_client._export.cache import announce
 
 RUNTIME = Path(__file__).with_name("runtime")
+PROBE = "fastnn-probe"
+_VALUES = [1, -2, 300, 40_000]
 _ANNOUNCE_AFTER_SECONDS = 4
 _LOAD_FAILURE = re.compile(
     r"failed to load '(.+?)' version \d+: (.*?)(?=^[IWE]\d{4} |\Z)", re.M | re.S
@@ -105,3 +112,32 @@ def _plain(logged: str) -> str:
 def _errors(log: str) -> str:
     errors = [_plain(e) for e in _ERROR.findall(log) if not re.search("CUDA|NVML|DCGM", e)]
     return "; ".join(errors) or log[:300] + " ... " + log[-300:]
+
+
+def add_probe(repository: Path) -> None:
+    shutil.copytree(RUNTIME / "probe", repository / PROBE)
+
+
+def check_round_trip(port: int, repository: Path, server_args: Sequence[str]) -> None:
+    """Under the wrong numpy, Triton reports success and corrupts values. Removes the probe."""
+    headers = dict(
+        re.findall(r"--http-restricted-api[=\0][^:]+:([^=]+)=([^\0]*)", "\0".join(server_args))
+    )
+    request = {"inputs": [{"name": "IN", "datatype": "INT32", "shape": [4], "data": _VALUES}]}
+    reply = _post(port, f"/v2/models/{PROBE}/infer", request, headers)
+    if [output.get("data") for output in reply.get("outputs", [])] != [[2 * v for v in _VALUES]]:
+        raise FastNNError(
+            f"the local Triton failed its check: doubling {_VALUES} gave {reply}. "
+            "That happens when its Python imports numpy 2; see docs/serving.md."
+        )
+    _post(port, f"/v2/repository/models/{PROBE}/unload", {}, headers)
+    shutil.rmtree(repository / PROBE)
+
+
+def _post(port: int, path: str, body: object, headers: dict[str, str]) -> Any:
+    try:
+        with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+            connection.request("POST", path, json.dumps(body), headers)
+            return json.loads(connection.getresponse().read() or "{}")
+    except (OSError, HTTPException, ValueError) as error:
+        raise FastNNError(f"the local Triton started but does not answer: {error}") from error

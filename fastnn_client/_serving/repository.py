@@ -2,17 +2,17 @@
 
 import ast
 import difflib
+import hashlib
 import logging
 import re
 import shutil
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fastnn_client._errors import InputError
-from fastnn_client._export.cache import cached_export
-from fastnn_client._export.cache_folder import announce
+from fastnn_client._export.cache import announce, cache_folder, cached, delete_unused, in_use
 from fastnn_client._export.config import (
     ModelConfig,
     check_format,
@@ -20,7 +20,7 @@ from fastnn_client._export.config import (
     read_config,
     write_config,
 )
-from fastnn_client._export.origin import find_origin
+from fastnn_client._export.origin import Origin, find_origin
 from fastnn_client._export.version_folder import set_records, version_records
 from fastnn_client._protocol.served_model import (
     CHECKPOINT_PARAMETER,
@@ -29,11 +29,12 @@ from fastnn_client._protocol.served_model import (
     VersionRecord,
     read_record,
 )
+from fastnn_client._serving.devices import Device
 
 BUNDLED = (Path(__file__).parents[1] / "model_repository").resolve()
 _BUNDLED_DEFAULTS = ("simple", "distilbert-squad")  # the others take a gigabyte of memory each
 _WEIGHTS_PARAMETER = "fastnn_weights"
-_IMAGE_URLS_PARAMETER = "allow_image_urls"
+_RECIPE = 2  # raise it when the exporter changes what it writes
 
 logger = logging.getLogger(__name__)
 
@@ -47,14 +48,16 @@ class Model:
         return parameters_of(read_config(self.folder))
 
     @property
+    def backend(self) -> str:
+        config = read_config(self.folder)
+        kind: str = config.backend or config.platform.partition("_")[0]
+        return kind or ("onnxruntime" if any(self.folder.glob("*/model.onnx")) else "python")
+
+    @property
     def imports(self) -> set[str]:
         """The top-level modules that serving it imports."""
-        config = read_config(self.folder)
-        kind = config.backend or config.platform
-        if kind.startswith("onnxruntime") or (not kind and any(self.folder.glob("*/model.onnx"))):
-            return {"onnxruntime"}
-        if kind.startswith("pytorch"):
-            return {"torch"}
+        if module := {"onnxruntime": "onnxruntime", "pytorch": "torch"}.get(self.backend):
+            return {module}
         return {name for file in self.folder.glob("*/*.py") for name in _imports_of(file)}
 
     @property
@@ -62,7 +65,7 @@ class Model:
         """Whether it names a checkpoint to export and has no version yet."""
         names_origin = {CHECKPOINT_PARAMETER, TASK_PARAMETER} <= self.parameters.keys()
         has_version = any(entry.name.isdigit() for entry in self.folder.iterdir())
-        return names_origin and not has_version and self.imports == {"onnxruntime"}
+        return names_origin and not has_version and self.backend == "onnxruntime"
 
     def warn_of_old_format(self) -> None:
         config = read_config(self.folder)
@@ -118,29 +121,38 @@ def select_models(repository: Path, names: Sequence[str] | None) -> list[Model]:
 
 
 def lay_out(
-    view: Path, repository: Path, models: Sequence[Model], allow_image_urls: bool, held: ExitStack
+    view: Path,
+    repository: Path,
+    models: Sequence[Model],
+    device: Device,
+    allow_image_urls: bool,
+    held: ExitStack,
 ) -> None:
     """Make `view` show `repository`, with weights filled in, which `held` keeps in the cache."""
-    view.mkdir()
+    view.mkdir(parents=True)
     for name in model_names(repository):
         model, shown = Model(repository / name), view / name
         if model in models and model.awaits_export:
-            _link_with_export(model, shown, held)
+            _link_with_export(model, shown, device, held)
             continue
         config = None
-        with suppress(InputError):  # a broken model that is not asked for stops no other
-            config = _config_to_show(model, allow_image_urls)
+        try:
+            config = _config_to_show(model, device, allow_image_urls)
+        except InputError:
+            if model in models:  # a broken model that is not asked for stops no other
+                raise
         link_model(model.folder, shown, config)
     if repository != BUNDLED and all(shown.is_symlink() for shown in view.iterdir()):
         shutil.rmtree(view)
         view.symlink_to(repository)  # so that models which are added later can be loaded
 
 
-def _config_to_show(model: Model, allow_image_urls: bool) -> ModelConfig | None:
+def _config_to_show(model: Model, device: Device, allow_image_urls: bool) -> ModelConfig | None:
     """`None` where the model's own config will do."""
     config = read_config(model.folder)
-    if allow_image_urls and _IMAGE_URLS_PARAMETER in config.parameters:
-        config.parameters[_IMAGE_URLS_PARAMETER].string_value = "true"
+    if allow_image_urls and "allow_image_urls" in config.parameters:
+        config.parameters["allow_image_urls"].string_value = "true"
+    device.place(model.folder.name, config, model.backend, model.imports)
     if FORMAT_PARAMETER in config.parameters:
         records, parameters = version_records(model.folder, config), parameters_of(config)
         if not all(_leads_to(read_record(parameters, n), own) for n, own in records.items()):
@@ -154,10 +166,12 @@ def _leads_to(shown: VersionRecord, own: VersionRecord) -> bool:
     return is_same and (shown.folder == own.folder or shown.find_files() is not None)
 
 
-def _link_with_export(model: Model, shown: Path, held: ExitStack) -> None:
+def _link_with_export(model: Model, shown: Path, device: Device, held: ExitStack) -> None:
     config, recorded = read_config(model.folder), model.parameters
     origin = find_origin(recorded[CHECKPOINT_PARAMETER])
-    exported = held.enter_context(cached_export(origin, recorded[TASK_PARAMETER]))
+    exported = held.enter_context(cached_export(origin, recorded[TASK_PARAMETER], device))
+    config.backend = read_config(exported).backend
+    device.place(model.folder.name, config, config.backend, Model(exported).imports)
     set_records(config, version_records(exported, config))
     link_model(model.folder, shown, config)
     (shown / "1").symlink_to(exported / "1")
@@ -183,3 +197,39 @@ def _imports_of(file: Path) -> set[str]:
     names = [a.name for node in nodes if isinstance(node, ast.Import) for a in node.names]
     names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
     return {name.partition(".")[0] for name in names}
+
+
+@contextmanager
+def cached_export(
+    origin: Origin, task: str, device: Device, *, trust_remote_code: bool = False
+) -> Iterator[Path]:
+    """Yield the model's folder. No other process deletes it before the block ends."""
+
+    def build(repository: Path) -> None:
+        from fastnn_client._export.exporter import export_model
+
+        export_model(
+            origin.checkpoint,
+            repository,
+            task=task,
+            format=device.format,
+            trust_remote_code=trust_remote_code,
+        )
+
+    repository = cached(_key(origin, task, device), build)
+    with in_use(repository):
+        # Each save of a training run would otherwise leave another copy of the weights.
+        for other in repository.parent.glob("[!.]*"):
+            if other != repository:
+                delete_unused(other)
+        yield repository / origin.model_name
+
+
+def is_exported(origin: Origin, task: str, device: Device) -> bool:
+    return (cache_folder() / _key(origin, task, device)).is_dir()
+
+
+def _key(origin: Origin, task: str, device: Device) -> str:
+    wanted = f"{origin.checkpoint} {task} {device.format} {_RECIPE}"
+    identity = hashlib.sha256(wanted.encode()).hexdigest()
+    return f"exports/{origin.model_name}-{identity[:12]}/{origin.revision}"

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from fastnn_client._errors import InputError, require_extra
-from fastnn_client._export.cache import cached_export, is_exported
 from fastnn_client._export.config import (
     ModelConfig,
     parameters_of,
@@ -31,10 +30,17 @@ from fastnn_client._protocol.served_model import (
     CHECKPOINT_PARAMETER,
     read_record,
 )
+from fastnn_client._serving.devices import Device
 from fastnn_client._serving.distribution import check_platform
 from fastnn_client._serving.interpreters import find_interpreter
 from fastnn_client._serving.local import COMPLETE_CONFIGS, LocalTriton
-from fastnn_client._serving.repository import BUNDLED, link_model, model_names
+from fastnn_client._serving.repository import (
+    BUNDLED,
+    cached_export,
+    is_exported,
+    link_model,
+    model_names,
+)
 
 
 @dataclass(frozen=True)
@@ -147,15 +153,12 @@ def serve_model(
     *,
     task: str | None = None,
     version: str | int | None = None,
-    trust_remote_code: bool = False,
-    allow_image_urls: bool = False,
+    **options: Any,
 ) -> Iterator[tuple[LocalTriton, str]]:
     """Serve whatever `find_model` knows. Yields the server and the model's name there."""
     if isinstance(model, str):
         model = find_model(model, task, version=version, prefer_bundled=True)
-    with serve_models(
-        [model], trust_remote_code=trust_remote_code, allow_image_urls=allow_image_urls
-    ) as (server, names):
+    with serve_models([model], **options) as (server, names):
         yield server, names[0]
 
 
@@ -167,7 +170,7 @@ def serve_models(
     # An export is not worth its wait on a machine where the server cannot run.
     check_platform()
     find_interpreter(options.get("python"))
-    names = [model.name for model in models]
+    device, names = Device.find(options.get("device", "cpu")), [model.name for model in models]
     if len(set(names)) == len(names) and all(m.source == BUNDLED / m.name for m in models):
         with LocalTriton(models=names, **options) as server:
             yield server, names
@@ -181,7 +184,7 @@ def serve_models(
             source, link = model.source, repository / name
             if isinstance(source, Origin):
                 assert model.task is not None
-                _add_checkpoint(source, model.task, link, trust_remote_code, held)
+                _add_checkpoint(source, model.task, link, device, trust_remote_code, held)
             elif source.is_file():
                 _add_onnx_file(source, link)
             else:
@@ -194,10 +197,10 @@ def serve_models(
 
 
 def _add_checkpoint(
-    origin: Origin, task: str, link: Path, trust_remote_code: bool, held: ExitStack
+    origin: Origin, task: str, link: Path, device: Device, trust_remote_code: bool, held: ExitStack
 ) -> None:
     # The cache is asked first, as the task's recipe imports torch.
-    bundled = None if is_exported(origin, task) else origin.bundled_model(task)
+    bundled = None if is_exported(origin, task, device) else origin.bundled_model(task)
     if bundled:
         config = read_config(BUNDLED / bundled)
         config.parameters[CHECKPOINT_PARAMETER].string_value = origin.checkpoint
@@ -205,7 +208,7 @@ def _add_checkpoint(
         set_records(config, {1: replace(record, weights=origin.revision)})
         link_model(BUNDLED / bundled, link, config)
     else:
-        export = cached_export(origin, task, trust_remote_code=trust_remote_code)
+        export = cached_export(origin, task, device, trust_remote_code=trust_remote_code)
         link_model(held.enter_context(export), link)
 
 

@@ -12,7 +12,7 @@ import transformers as hf
 from server_watch import watched
 from text.tiny_checkpoints import SENTIMENTS, TAGS, save_checkpoint, sentence, wordpiece_tokenizer
 
-from fastnn_client import FastNNClient, LocalTriton, Outputs, export_model
+from fastnn_client import FastNNClient, LocalTriton, export_model
 
 TOKENIZER = wordpiece_tokenizer()
 TEXTS = [sentence(3 + number, number) for number in range(7)]
@@ -143,7 +143,6 @@ def test_it_is_called_and_read_as_the_local_model_is(served, caplog):
     expected, outputs = local(ids, labels=labels), module(ids, labels=labels)
     torch.testing.assert_close(outputs[:], expected[:], atol=1e-4, rtol=0)
     assert outputs[0] is outputs.loss and outputs[1] is outputs["logits"] is outputs.logits
-    assert isinstance(outputs, Outputs) and outputs.model_version == "1"
     assert pickle.loads(pickle.dumps(outputs)).loss == outputs.loss
     for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
         (logits,) = twin(ids, token_type_ids=None, return_dict=False)

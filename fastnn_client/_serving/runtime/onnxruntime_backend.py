@@ -46,10 +46,18 @@ class TritonPythonModel(StandIn):
         options = onnxruntime.SessionOptions()
         # Idle threads that spin would take the core that the client needs.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        threads = config.get("parameters", {}).get("intra_op_thread_count", {})
-        options.intra_op_num_threads = int(threads.get("string_value", 0)) or _allowed_cores()
+        threads = int(self.parameters.get("intra_op_thread_count", 0))
+        options.intra_op_num_threads = threads or _allowed_cores()
+        provider, settings = "CPUExecutionProvider", {}
+        if self.device != "cpu":
+            onnxruntime.preload_dlls()  # CUDA's libraries, where pip installed them
+            # TF32 would round more coarsely than the export's check allows.
+            settings = {"device_id": self.device.partition(":")[2], "use_tf32": "0"}
+            provider = "CUDAExecutionProvider"
         file = path / self.default_file if path.is_dir() else path
-        self._session = onnxruntime.InferenceSession(str(file), options, ["CPUExecutionProvider"])
+        self._session = onnxruntime.InferenceSession(str(file), options, [(provider, settings)])
+        if provider not in self._session.get_providers():  # it falls back with only a warning
+            raise RuntimeError(f"ONNX Runtime could not start its {provider}")
         self._outputs = [output["name"] for output in config["output"]]
         inputs = [*self._session.get_inputs(), *self._session.get_overridable_initializers()]
         for kind, actual in (("input", inputs), ("output", self._session.get_outputs())):

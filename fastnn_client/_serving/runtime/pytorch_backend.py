@@ -32,7 +32,7 @@ class TritonPythonModel(StandIn):
     def load(self, path: Path, config: dict[str, Any]) -> None:
         from torch.jit._serialization import load  # from 2.16, torch.jit no longer exposes it
 
-        self._module = load(str(path), map_location="cpu").eval()
+        self._module = load(str(path), map_location=self.device).eval()
         arguments = self._module.forward.schema.arguments[1:]
         self._takes_dict = len(arguments) == 1 and arguments[0].type.kind() == "DictType"
         self._arguments = [argument.name for argument in arguments]
@@ -71,13 +71,14 @@ class TritonPythonModel(StandIn):
         results = result if isinstance(result, tuple) else (result,)
         if not all(isinstance(tensor, torch.Tensor) for tensor in results):
             raise TypeError("the model must return a tensor or a tuple of tensors")
-        return {name: results[position] for name, position in self._outputs.items()}
+        return {name: results[position].cpu() for name, position in self._outputs.items()}
 
     def read(self, tensors: list[Any]) -> Any:
         import torch
 
         # Only DLPack carries BF16. Joining copies, so a model may write to its input.
-        return torch.cat([torch.utils.dlpack.from_dlpack(tensor.to_dlpack()) for tensor in tensors])
+        parts = [torch.utils.dlpack.from_dlpack(tensor.to_dlpack()) for tensor in tensors]
+        return torch.cat(parts).to(self.device)
 
     def write(self, name: str, array: Any) -> Any:
         import torch

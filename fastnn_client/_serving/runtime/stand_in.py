@@ -39,6 +39,8 @@ class StandIn(ABC):
     def initialize(self, args: dict[str, str]) -> None:
         config = json.loads(args["model_config"])
         self._batches = config["max_batch_size"] > 0
+        self.parameters = {k: v["string_value"] for k, v in config.get("parameters", {}).items()}
+        self.device: str = self.parameters.get("fastnn_device", "cpu")
         name = config.get("default_model_filename")
         # Triton fills in the Python backend's own default when the config names no file.
         name = self.default_file if name in (None, "", "model.py") else name
@@ -50,7 +52,7 @@ class StandIn(ABC):
         self.load(path, config)
         if errors := "; ".join(self.native_load_errors(config)):
             message = f"Triton's native backend would not load this model: {errors}"
-            if not _is_format_1(config, args["model_version"]):
+            if not _is_format_1(self.parameters, args["model_version"]):
                 raise ValueError(message)
             pb_utils.Logger.log_warn(message)
 
@@ -99,9 +101,8 @@ def inputs_supplied(config: dict[str, Any]) -> int:
     return sum(len(entries or ()) for entries in added)
 
 
-def _is_format_1(config: dict[str, Any], version: str) -> bool:
+def _is_format_1(values: dict[str, str], version: str) -> bool:
     """Exports in that format were not held to the native rules, and keep loading."""
-    values = {key: entry["string_value"] for key, entry in config.get("parameters", {}).items()}
     if record := values.get(f"fastnn_version_{version}"):
         return bool(json.loads(record).get("format") == 1)
-    return bool(values.get("fastnn_format") == "1")
+    return values.get("fastnn_format") == "1"
