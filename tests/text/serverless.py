@@ -2,8 +2,7 @@
 
 import json
 
-from fastnn_client import ModelSpec, TensorSpec
-from fastnn_client._protocol.served_model import ServedModel
+from fastnn_client import ModelSpec, ServedModel, TensorSpec
 
 
 def served_model(inputs=(), outputs=(), config=None):
