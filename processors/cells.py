@@ -12,6 +12,10 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _ITEM = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|([^\s,'"]+)""")
 
 
+class Blank(str):
+    """An empty cell that may pass for a text, as nothing is scored against it."""
+
+
 def shown(value: object) -> str:
     text = repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
@@ -22,7 +26,9 @@ def exact_text(value: object, what: str) -> str:
     if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
         value = str(value)
     if value is None or (isinstance(value, str) and not value.strip()):
-        raise InputError(f"the {what} is empty")
+        if isinstance(value, Blank):
+            return str(value)
+        raise InputError(f"the {what} is empty; fill it in, or take the example out")
     if not isinstance(value, str):
         raise InputError(f"the {what} should be text, not {shown(value)}")
     if not value.isascii() and _SURROGATE.search(value):
@@ -61,6 +67,7 @@ def as_list(value: object, what: str) -> list[Any]:
 
 def written_list(text: str) -> list[Any] | None:
     """Read a list as JSON, Python or numpy print it. Give `None` for other text."""
+    text = text.strip()
     if not (text.startswith("[") and text.endswith("]")):
         return None
     try:

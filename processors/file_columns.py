@@ -9,6 +9,7 @@ from typing import Any
 from fastnn_client._errors import InputError
 from fastnn_client.processors import cells
 from fastnn_client.processors.cells import fold
+from fastnn_client.processors.examples import Place
 
 ID_NAMES = "id idx uid guid qid example_id question_id pair_id image_id"
 TEXT_NAMES = "text sentence review tweet comment content document utterance message body input"
@@ -31,8 +32,9 @@ class FileColumns:
             lacks those, as `input_ids` replaces a text.
         extras: Further fields, which are passed on under their own names.
         whole_row: Whether `read_row` also gets `row`, every cell by its column's name.
-        keep_spaces: Whether a line of text or a table's cell keeps its outer spaces.
+        keep_spaces: Whether an input keeps its outer spaces and CRLFs. With `whole_row`, all do.
         empty_label_counts: Whether an empty cell is a label, and not a missing one.
+        empty_text_counts: Whether an unlabelled row's `text` may be empty.
         suffixes: Where the main input is a file, the endings of such files.
         layouts: The special layouts that hold its examples: `squad`, `conll`, `coco` or
             `class-folders`.
@@ -48,6 +50,7 @@ class FileColumns:
     whole_row: bool = False
     keep_spaces: bool = False
     empty_label_counts: bool = False
+    empty_text_counts: bool = True
     suffixes: frozenset[str] = frozenset()
     layouts: tuple[str, ...] = ()
 
@@ -62,6 +65,11 @@ class FileColumns:
         label = {"label": self.label} if self.label else {}
         return {**self.inputs, **self.instead, **label, "id": ID_NAMES}
 
+    @property
+    def has_classes(self) -> bool:
+        """Whether the label names classes, so that a file may have a 0/1 column for each."""
+        return "class" in self.label.split()
+
     def role_name(self, role: str) -> str:
         return self.label_role if role == "label" else role
 
@@ -71,6 +79,27 @@ class FileColumns:
         replaced = any(role in found for role in self.instead)
         roles = [] if replaced else [role for role in self.inputs if role not in optional]
         return [role for role in roles + ["label"] * labelled if role not in found]
+
+
+class DoubtedPlace(Place):
+    """The source of a row that suits only some settings of its processor. See `doubt_about`."""
+
+    doubts: Mapping[str, str]
+
+    def __new__(cls, place: str, doubts: Mapping[str, str] | None = None) -> "DoubtedPlace":
+        made = super().__new__(cls, place)
+        made.doubts = doubts or {}
+        return made
+
+
+def doubt_about(example: Mapping[str, Any], role: str) -> str | None:
+    """Why a file's row may hold more for this role than was read, with the flag that settles it.
+
+    A prompt may have other text beside it, which only a template would use. A label may be one of
+    several 0/1 columns, which suits a binary classifier but not a multi-label one.
+    """
+    source = example.get("source")
+    return source.doubts.get(role) if isinstance(source, DoubtedPlace) else None
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ class CheckedExamples:
 
     def __init__(self, examples: FileExamples, limit: int | None) -> None:
         self._examples, self._limit = examples, limit
-        self.name = str(examples.options.path)
+        self.name, self.path = str(examples.options.path), examples.path
         self._head: list[Example] = []
         self._rest: Iterator[Example] | None = islice(examples, limit)
         self._whole, size = False, 0

@@ -40,7 +40,9 @@ class DataFlags:
     question_column: Annotated[str | None, _column("the question")] = None
     context_column: Annotated[str | None, _column("the question's context")] = None
     image_column: Annotated[str | None, _column("the image")] = None
-    label_column: Annotated[str | None, _column("the label, score, tags or answers")] = None
+    label_column: Annotated[
+        str | None, _column("the label (or a,b,c for 0/1 columns), score, tags or answers")
+    ] = None
     id_column: Annotated[str | None, _column("the example's id")] = None
     column: Annotated[
         list[str] | None,
@@ -79,7 +81,7 @@ class DataFlags:
     encoding: Annotated[
         str | None, Option(metavar="NAME", help="The file's encoding. Default: detected.")
     ] = None
-    image_folder: Annotated[
+    media_folder: Annotated[
         Path | None,
         Option(
             "--image-folder",
@@ -90,7 +92,7 @@ class DataFlags:
     ] = None
 
     def __post_init__(self) -> None:
-        from fastnn_client._files.byte_sources import existing_path
+        from fastnn_client._files.options import existing_path
 
         existing_path(self.data)
         if self.limit is not None and self.limit < 1:
@@ -106,7 +108,7 @@ class DataFlags:
     ) -> "CheckedExamples":
         from fastnn_client._cli.checked_examples import CheckedExamples
         from fastnn_client._files.options import ROLES_WITH_FLAGS
-        from fastnn_client._files.reading import FileExamples, read_examples
+        from fastnn_client._files.reading import read_examples
 
         flags = {role: getattr(self, f"{role}_column") for role in ROLES_WITH_FLAGS}
         columns = name_value_pairs(self.column, "--column", "label=stars")
@@ -124,12 +126,11 @@ class DataFlags:
             header_row=self.header_row,
             skip_lines=self.skip_lines,
             encoding=self.encoding,
-            image_folder=self.image_folder,
+            media_folder=self.media_folder,
             keep=keep,
             quotes=self.quotes,
             sheet=self.sheet,
         )
-        assert isinstance(examples, FileExamples)
         return CheckedExamples(examples, self.limit)
 
     def check_destination(self, path: Path, flag: str) -> None:

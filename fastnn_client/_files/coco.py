@@ -7,6 +7,7 @@ from fastnn_client._errors import InputError
 from fastnn_client._files.options import ReadOptions, errors_at
 from fastnn_client._files.records import Example, read_id, with_kept
 from fastnn_client.processors.cells import as_list, exact_text, number, objects, shown
+from fastnn_client.processors.examples import Place
 
 _FIELDS = ("boxes", "labels", "iscrowd", "area")
 
@@ -25,7 +26,7 @@ def read_coco(document: dict[str, Any], options: ReadOptions) -> Iterator[Exampl
     reader = options.cell_reader(True, *folders)
     options.stated_rows = len(images)
     for place, (key, image) in enumerate(images.items()):
-        source = f"{path}, images[{place}]"
+        source = Place(f"{path}, images[{place}]")
         with errors_at(source):
             file = reader.file(image.get("file_name"), "image")
             example: Example = {"source": source, "id": key, "image": file}

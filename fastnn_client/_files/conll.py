@@ -5,15 +5,17 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 
-from fastnn_client._files.columns import chosen_columns, known_names, name_key
+from fastnn_client._files.columns import Roles, known_names, name_key
 from fastnn_client._files.lines import Line, Row, read_lines, sample
 from fastnn_client._files.options import ReadOptions, errors_at
 from fastnn_client._files.records import Example, with_kept
 from fastnn_client._protocol import limits
 from fastnn_client.processors.cells import clean_text
+from fastnn_client.processors.examples import Place
 
 _TAG = re.compile(r"O|[BIESLU][-_]\S+", re.IGNORECASE)
 _COUNT = re.compile(r"\d+([-.]\d+)?")  # CoNLL-U also has 1-2 and 8.1
+_UNIVERSAL_WIDTH, _UNIVERSAL_TAG = 10, 3  # CoNLL-U's columns, and the place of UPOS
 _NAMES = {"token", "word", "tag", "nertag", "pos", "chunk"}
 
 
@@ -30,12 +32,16 @@ class _Shape:
         # The last column of tags, or 0. In the IO scheme they may be bare names, between the Os.
         tags = Counter(at for row in self.rows for at, c in enumerate(row) if _TAG.fullmatch(c))
         self.tag_at = max((at for at in tags if tags[at] > 0.3 * len(self.rows)), default=0)
+        words = sum(row[0].isdecimal() and "_" in row for row in self.rows)
+        self.universal = self.width == _UNIVERSAL_WIDTH and words > len(self.rows) / 2
 
     def cells(self, text: str) -> list[str]:
         return self._gap.split(text.strip(" \t\r\n"))
 
     def is_comment(self, cells: list[str]) -> bool:
         """Tell `# sent_id = 1` from a sentence that starts with `#` or with a hashtag."""
+        if self.universal:
+            return cells[0].startswith("#")
         return cells[0].split(" ")[0] == "#" and (
             len(cells) != self.width or bool(self.tag_at and not _TAG.fullmatch(cells[self.tag_at]))
         )
@@ -48,6 +54,8 @@ def _is_gap(text: str) -> bool:
 def _shape(lines: list[Line]) -> _Shape:
     # Where a token may hold a space, only tabs give every line the same width.
     shapes = _Shape(lines, tabs=False), _Shape(lines, tabs=True)
+    if shapes[1].universal:
+        return shapes[1]
     return max(shapes, key=lambda shape: shape.regular * (shape.width > 1))
 
 
@@ -56,6 +64,8 @@ def looks_like_conll(lines: list[Line]) -> bool:
     if shape.width == 1:  # tokens alone, which only the empty lines tell from plain text
         breaks = sum(not text.strip() for _, text in lines[:-1])
         return shape.regular == 1 and 0 < breaks < len(shape.rows) / 2
+    if shape.universal:
+        return True
     tagged = bool(shape.tag_at) and not any("," in row[shape.tag_at] for row in shape.rows)
     # A table of sentences has words before its tags, and tags before its last tag.
     return tagged and (shape.regular >= 0.7 if shape.width <= 4 else shape.regular > 0.9)
@@ -73,7 +83,7 @@ def read_conll(options: ReadOptions) -> Iterator[Example]:
     token_at, tag_at = _places(shape, has_header, options)
     reader = options.cell_reader()
     for sentence in _sentences(options, shape, has_header):
-        sources = [f"{options.path}:{number}" for number, _ in sentence]
+        sources = [Place(f"{options.path}:{number}") for number, _ in sentence]
         tokens = (cells[token_at] for _, cells in sentence)
         example: Example = {"source": sources[0]}
         example["tokens"] = [clean_text(word, "token") if word.strip() else word for word in tokens]
@@ -86,12 +96,13 @@ def read_conll(options: ReadOptions) -> Iterator[Example]:
 def _places(shape: _Shape, has_header: bool, options: ReadOptions) -> tuple[int, int]:
     firsts = [row[0] for row in shape.rows[has_header:]]
     counts = shape.width > 2 and firsts[:1] in (["0"], ["1"]) and all(map(_COUNT.fullmatch, firsts))
-    if counts and "text" not in options.columns:
+    if counts and not shape.universal and "text" not in options.columns:
         options.note("the first column counts, so the second is read as tokens; see --text-column")
-    places = {"text": int(counts), "label": shape.tag_at or shape.width - 1}
+    last = _UNIVERSAL_TAG if shape.universal else shape.width - 1
+    places = {"text": int(counts or shape.universal), "label": shape.tag_at or last}
     names = shape.rows[0] if has_header else [str(at + 1) for at in range(shape.width)]
     with errors_at(f"{options.path}, read as CoNLL"):
-        places |= chosen_columns(names, options)
+        places |= Roles(names, options).places
     if len(places) > 2:
         raise options.error("of CoNLL columns, only the text and the label can be named")
     if places["label"] == places["text"] and options.labels:
@@ -108,6 +119,8 @@ def _sentences(options: ReadOptions, shape: _Shape, has_header: bool) -> Iterato
             if not sentence and (has_header or shape.is_comment(cells)):
                 has_header = has_header and shape.is_comment(cells)
                 continue
+            if shape.universal and not cells[0].isdecimal() and _COUNT.fullmatch(cells[0]):
+                continue  # a range such as 2-3 repeats its words, and 8.1 is not in the text
             if len(cells) != shape.width:
                 problem = f"the line has {len(cells)} column(s) where the file has {shape.width}"
                 raise options.error(f"{problem}; a token with a space needs tabs around it", number)

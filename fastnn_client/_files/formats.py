@@ -1,11 +1,16 @@
-"""Tells a file's format from its content, and from its name where the content leaves doubt."""
+"""Tells a file's format, and reads the two that are left when it has no columns."""
 
 import re
+from collections.abc import Iterator
+from pathlib import Path
 
+from fastnn_client._files.columns import Roles
 from fastnn_client._files.conll import looks_like_conll
 from fastnn_client._files.lines import first_characters, read_lines, sample
 from fastnn_client._files.options import ReadOptions
+from fastnn_client._files.records import Example, ExampleBuilder
 from fastnn_client._files.table_layout import best_split
+from fastnn_client.processors.file_columns import CellReader, find_files
 
 _SIGNATURES = {
     b"PAR1\x15": "parquet",
@@ -20,13 +25,14 @@ _UNREAD = {
 }
 _SUFFIXES = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
-    **dict.fromkeys((".conll", ".iob", ".iob2", ".bio"), "conll"),
+    **dict.fromkeys((".conll", ".conllu", ".iob", ".iob2", ".bio"), "conll"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
 }
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:|\[\s*"[^\n]*"\s*(,\s*\n|\]\s*\Z)|\[\s*\[\s*"')
 
 
 def detect_format(options: ReadOptions) -> str:
+    """By the content, and by the name where that leaves doubt."""
     path, suffix = options.path, options.suffix
     if options.file.is_dir():
         saved = (path / "dataset_dict.json").is_file() or (path / "state.json").is_file()
@@ -72,3 +78,36 @@ def _looks_like_table(text: str, options: ReadOptions) -> bool:
     if typed and prose:
         options.note("read each line as one text; if it is a table, pass --format csv")
     return typed and not prose
+
+
+def read_plain_text(options: ReadOptions) -> Iterator[Example]:
+    options.refuse_columns("plain text")
+    wanted, path = options.wanted, str(options.path)
+    names, missing = list({wanted.main, "text"}), wanted.missing([wanted.main], options.needs_label)
+    roles = Roles(names, options)
+    roles.places[wanted.main] = names.index(wanted.main)
+    build = ExampleBuilder(roles, options, options.cell_reader(typed=False))
+    for number, line in (line for line in read_lines(options) if line[1].strip()):
+        if missing:
+            problem = f"it was read as plain text, which has no {wanted.role_name(missing[-1])}s"
+            raise options.error(f"{problem}; if it has columns, pass --format csv or conll")
+        yield build([line.rstrip("\r\n")] * len(names), f"{path}:{number}")
+
+
+def read_media(options: ReadOptions) -> Iterator[Example]:
+    root, wanted = options.path, options.wanted
+    if not wanted.suffixes:
+        kind = "a folder" if root.is_dir() else "an image or a clip"
+        raise options.error(f"it is {kind}, but {options.task} reads a file of text")
+    options.refuse_columns("images or clips")
+    roles = Roles([wanted.main, "label"], options)
+    roles.places = {wanted.main: 0} | ({"label": 1} if "class-folders" in wanted.layouts else {})
+    if options.needs_label and "label" not in roles.places:
+        give = "a COCO JSON file" if "coco" in wanted.layouts else "a table that names the files"
+        raise options.error(f"it has nothing to score against; give {give}")
+    build = ExampleBuilder(roles, options, CellReader(options.label_map, [Path()]))
+    piped = options.file != root and options.file.read_bytes()
+    for path, folder in find_files(root, wanted.suffixes, options.note):
+        if options.needs_label and folder is None:
+            raise options.error(f"{path.name} has no label; put it in a folder named for its class")
+        yield build([piped or str(path), folder], str(path))

@@ -44,15 +44,14 @@ def _values(options: ReadOptions) -> Iterator[tuple[int, Any]]:
         for number, line in read_lines(options):
             yield from _parse(line.rstrip(), number, options)
         return
-    texts, first_line, size, read = [], 0, options.file.stat().st_size, 0
-    for number, line in read_lines(options, JSON_FILE_BYTES) if size <= JSON_FILE_BYTES else ():
+    with options.open() as file:
+        if options.measure([file], b",[{\n", JSON_FILE_BYTES) > JSON_FILE_BYTES:
+            limit = f"the limit of {JSON_FILE_BYTES:,} bytes for one JSON document"
+            raise options.error(f"it is past {limit}; JSON Lines has no such limit")
+    texts, first_line = [], 0
+    for number, line in read_lines(options, JSON_FILE_BYTES):
         first_line = first_line or number
         texts.append(line.rstrip("\r\n"))
-        if (read := read + len(line)) > JSON_FILE_BYTES:  # once unpacked
-            break
-    if max(size, read) > JSON_FILE_BYTES:
-        limit = f"the limit of {JSON_FILE_BYTES:,} bytes for one JSON document"
-        raise options.error(f"it is past {limit}; JSON Lines has no such limit")
     yield from _parse("\n".join(texts), first_line, options)
 
 

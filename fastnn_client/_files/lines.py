@@ -3,53 +3,60 @@
 import io
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain, filterfalse, islice
-from math import inf
-from typing import TypeVar
+from itertools import chain, islice
+from typing import Any, TypeVar
 
-from charset_normalizer import from_bytes
+import chardet
 
-from fastnn_client._files.options import ReadOptions
+from fastnn_client._errors import InputError
+from fastnn_client._files.options import MOST_ITEMS, ReadOptions
 from fastnn_client._protocol import limits
 
 Line = tuple[int, str]  # its number from 1, and its text with the line end
 Row = tuple[int, list[str]]  # the number of its first line, and its cells
-T = TypeVar("T", Line, Row)
+T = TypeVar("T", bound=tuple[Any, Any])
 
-# Allowing more makes charset-normalizer misread half of all Windows-1252 tables.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "utf_16_le", "utf_16_be"]
+# What Windows, Excel and Unix save text in. The rarer ones would win by chance on a few accents.
+_ENCODINGS = (
+    "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1250 cp1251 cp1252 cp1253 cp1254 "
+    "cp1255 cp1256 cp1257 cp874 cp932 cp949 gb18030 big5 euc-jp koi8-r iso8859-2 cp850 cp866 "
+    "mac-roman"
+)
+# A lone "£" or "ï" fits other encodings a little better, but is far likelier to be Western.
+_LEAD: dict[str | None, float] = {"cp1252": 0.035}
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def _encoding(options: ReadOptions) -> str:
     if options.encoding is None:
-        block = _first_block_beyond_ascii(options)
-        wide = 0 in block  # a space or a line end in UTF-16 has a zero byte
-        match = from_bytes(
-            block,
-            cp_isolation=_ENCODINGS if wide else _ENCODINGS[:4],
-            steps=1,
-            chunk_size=512 if wide else 1,  # a dataset need not look like prose
-            threshold=inf,
-            preemptive_behaviour=False,  # a "charset=" in a dataset is data
-        ).best()
-        if match is None:
-            raise options.error("it is not UTF-8, UTF-16 or Windows-1252; see --encoding")
-        options.encoding = match.encoding
-        if match.encoding == "cp1252":
-            options.note("not Unicode, so read as Windows-1252 (cp1252); --encoding names another")
+        telling, options.encoding = _telling_bytes(options), "utf-8"
+        # chardet takes UTF-8 with one damaged byte for another encoding, and garbles all of it.
+        text = telling.decode(errors="replace")
+        if "\0" in text or 2 * text.count("\ufffd") > len(re.findall("[^\0-\x7f]", text)):
+            among = _ENCODINGS.split()
+            found = chardet.detect_all(
+                telling, ignore_threshold=True, compat_names=False, include_encodings=among
+            )
+            best = max(found, key=lambda it: it["confidence"] + _LEAD.get(it["encoding"], 0))
+            if best["encoding"] not in (None, "ascii"):
+                options.encoding = str(best["encoding"])
+        if not options.encoding.startswith("utf"):
+            name = options.encoding.replace("cp125", "Windows-125")
+            options.note(f"not Unicode, so read as {name}; --encoding names another")
     return options.encoding
 
 
-def _first_block_beyond_ascii(options: ReadOptions) -> bytearray:
-    """The bytes that tell encodings apart, however late in the file they come."""
+def _telling_bytes(options: ReadOptions) -> bytes:
+    """The first lines that are not ASCII. Among many that are, a few would count for nothing."""
     with options.open() as file:
-        blocks = iter(lambda: file.read(4096), b"")
-        first = next(blocks, b"")
-        block = bytearray(next(filterfalse(bytes.isascii, chain([first], blocks)), first))
-        while block[-1:] > b" " and (more := file.read(4)):  # so as not to end inside a character
-            block += more
-    return block
+        block, telling = file.read(4096), b""
+        if b"\0" in block:  # UTF-16 or UTF-32, whose lines do not end at the byte \n
+            return block
+        while block and len(telling) < 2**14 and file.tell() < limits.LINE_BYTES:
+            if not (block := block + file.readline(4096)).isascii():
+                telling += b"".join(line for line in block.splitlines(True) if not line.isascii())
+            block = file.read(4096)
+    return telling
 
 
 def read_lines(options: ReadOptions, limit: int | None = None, cut: bool = False) -> Iterator[Line]:
@@ -67,6 +74,8 @@ def read_lines(options: ReadOptions, limit: int | None = None, cut: bool = False
                 if len(line) > limit // 4 and not cut and len(line.rstrip("\r\n").encode()) > limit:
                     problem = f"the line is longer than the limit of {limit:,} bytes"
                     raise options.error(problem, number)
+                if len(line) > MOST_ITEMS:
+                    options.check_unpacked(0, max(map(line.count, ",;|\t[{")))
                 if number == 1 and re.fullmatch(r"```\w*\s*", line):
                     fenced = True
                     options.note("skipped the Markdown code fence around the data")
@@ -77,14 +86,28 @@ def read_lines(options: ReadOptions, limit: int | None = None, cut: bool = False
             raise options.error(problem, number) from None
 
 
-def sample(numbered: Iterable[T]) -> list[T]:
-    """Enough of the first lines or rows to tell a file's layout."""
-    taken, size = [], 0
+def sample(numbered: Iterable[T], taken: list[T] | None = None) -> list[T]:
+    """Enough of the first lines, rows or records to tell a file's layout."""
+    taken, size = [] if taken is None else taken, 0
     for item in islice(numbered, 500):
         taken.append(item)
         if (size := size + len(str(item[1]))) >= 2**20:
             break
     return taken
+
+
+def look_ahead(numbered: Iterable[T]) -> tuple[list[T], Iterator[T]]:
+    """A sample, and all the items. A fault within the sample is raised when its turn comes."""
+    rest, head = iter(numbered), list[T]()
+
+    def failing(error: InputError) -> Iterator[T]:
+        yield from head
+        raise error
+
+    try:
+        return head, chain(sample(rest, head), rest)
+    except InputError as error:
+        return head, failing(error)
 
 
 def first_characters(options: ReadOptions) -> str:

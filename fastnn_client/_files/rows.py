@@ -1,7 +1,7 @@
 """Cuts lines into rows with `csv`, and copes with the quotes that it refuses."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from importlib.util import find_spec, module_from_spec
 from itertools import tee
 from typing import Any
@@ -29,7 +29,11 @@ class RowReader:
         self._strays = 0  # rows with a quote where no CSV writer puts one
         self._escaped = 0  # the evidence that a CSV writer made the file all the same
 
-    def rows(self, lines: Iterable[Line], width: int = 0) -> Iterator[Row]:
+    def rows(
+        self, lines: Iterable[Line], width: int = 0, most: int = 0, exact: Container[int] = ()
+    ) -> Iterator[Row]:
+        """A row has `width` cells, or `most` with unnamed ones. `exact` cells keep a CRLF."""
+        self._most, self._exact = most, exact
         (self._lines,) = tee(lines, 1)  # another `tee` of it looks ahead
         for number, text in self._lines:
             quoted = '"' in text and self._options.quotes is not False
@@ -47,6 +51,7 @@ class RowReader:
         self._escaped += tidy * (500 if number == 1 else '"' in "".join(cells))
         several = len(texts) > 1
         fits = not width or (len(cells) >= width and not any(cells[width:]))
+        fits = fits or (tidy and len(cells) == self._most)
         as_csv = fits and (tidy or several)
         if options.quotes and width and not cells:
             raise options.error("the quotes are not valid CSV; --no-quotes keeps them", number)
@@ -54,7 +59,7 @@ class RowReader:
             return self._take(cells, texts)
         if as_text := all(len(self._split(line)) == width for line in texts if line.strip()):
             raw = self._strays > (self._escaped if tabs else 0) or (several and not tidy)
-            if as_csv:
+            if as_csv and (raw or len(_line_ends(texts)) < 2):  # a CSV writer's rows end in CRLF
                 how = "text; --quotes reads them as CSV" if raw else "CSV; --no-quotes keeps them"
                 options.note(f"the quotes can be read two ways, and are read as {how}", number)
             if raw and (tabs or as_csv):
@@ -90,13 +95,14 @@ class RowReader:
             yield text
 
     def _take(self, cells: list[str], texts: list[str]) -> list[str]:
-        # Where every line ends alike, a cell's line breaks were converted along with the file's.
-        ends = {line[len(line.rstrip("\r\n")) :] for line in texts} - {""} if texts[1:] else ()
         for _ in texts[1:]:
             next(self._lines)
-        if len(ends) == 1 and not self._options.wanted.keep_spaces:
-            return [cell.replace(min(ends), "\n") for cell in cells]
-        return cells
+        # Where every line ends alike, a cell's line breaks were converted along with the file's.
+        if len(texts) == 1 or len(ends := _line_ends(texts)) != 1:
+            return cells
+        return [
+            c if at in self._exact else c.replace(min(ends), "\n") for at, c in enumerate(cells)
+        ]
 
     def _split_untidy(self, text: str) -> list[str]:
         """Unwrap the cells that are quoted whole, and keep every other quote as text."""
@@ -105,3 +111,7 @@ class RowReader:
         cell = f"{cut}(?:{pad}(?:{_QUOTED}|{wrapped}){pad}(?={cut}|\\Z)|([^{cut}]*))"
         found = re.findall(cell, self.separator + text.rstrip("\r\n"))
         return [a.replace('""', '"') + b.replace('\\"', '"') + plain for a, b, plain in found]
+
+
+def _line_ends(lines: list[str]) -> set[str]:
+    return {line[len(line.rstrip("\r\n")) :] for line in lines} - {""}

@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from fastnn_client._files.column_kinds import Column, guess_roles, is_name
-from fastnn_client._files.columns import Roles, find_columns, known_names, name_key
+from fastnn_client._files.column_kinds import Column, is_name
+from fastnn_client._files.columns import Roles, known_names, name_key
 from fastnn_client._files.lines import Row, read_lines, sample
 from fastnn_client._files.options import ReadOptions, errors_at
 from fastnn_client._files.rows import RowReader
@@ -19,7 +19,8 @@ class Head:
     """A table's first rows, stripped, without empty rows and empty last cells."""
 
     def __init__(self, rows: list[Row], options: ReadOptions) -> None:
-        sizes = {len(cells) for _, cells in rows if cells != [""]}
+        self.sizes = {number: len(cells) for number, cells in rows if cells != [""]}  # untrimmed
+        sizes = set(self.sizes.values())
         self.rows = rows = [(number, own) for number, cells in rows if (own := _trimmed(cells))]
         known = set() if options.header_row is False else known_names(options)
         counts = [
@@ -39,19 +40,24 @@ class Head:
         if self.even and known and self.known < 2:
             self.header, self.known = 0, int(_are_names(rows[0][1]))
         self.width = width if self.header is None else widths[self.header]
+        header_size = 0 if self.header is None else self.sizes[rows[self.header][0]]
+        self.is_wide = max(self.width, header_size) > 1  # a header may name only its first column
         self.regular = widths[self.header :].count(self.width) / max(len(widths[self.header :]), 1)
         self.first_whole = next((at for at, own in enumerate(widths) if own >= self.width), 0)
+        # Short rows are a title if an empty one sets them apart, and otherwise bad rows.
+        start = self.first_whole
+        self.titled = 0 < start < 10 and rows[start - 1][0] < rows[start][0] - 1
 
     def columns(self, start: int) -> list[Column]:
         rows = [cells for _, cells in self.rows[start:] if len(cells) == self.width]
-        return [Column([cells[at] for cells in rows]) for at in range(self.width)]
+        return [Column(cells[at] for cells in rows) for at in range(self.width)]
 
 
 class Layout(NamedTuple):
-    names: list[str]  # numbers from 1 where there is no header
+    roles: Roles  # whose names are numbers from 1 where there is no header
+    width: int  # without the last columns that have no name
     has_header: bool
     first_line: int  # of the data
-    roles: Roles
 
 
 def _are_names(cells: list[str]) -> bool:
@@ -78,7 +84,7 @@ def best_split(options: ReadOptions) -> tuple[RowReader, Head]:
 
     if separator := options.separator or (declared and declared[1]):
         return split(separator)
-    wide = [found for found in map(split, _SEPARATORS) if found[1].width > 1]
+    wide = [found for found in map(split, _SEPARATORS) if found[1].is_wide]
     single = split(_NO_SEPARATOR)
     if even := [found for found in wide if found[1].even]:
         return max(even, key=lambda found: found[1].width)
@@ -88,8 +94,15 @@ def best_split(options: ReadOptions) -> tuple[RowReader, Head]:
     regular = [found for found in wide if found[1].regular >= 0.9 or found[0].separator == "\t"]
     if single[1].known and (single[1].header == 0 or not regular):
         return single
-    wide = [found for found in wide if not (options.any_columns and found[1].first_whole)]
+    if options.any_columns:
+        wide = [found for found in wide if not found[1].first_whole or _has_header(found[1])]
     return regular[0] if regular else max(wide, key=lambda found: found[1].regular, default=single)
+
+
+def _has_header(head: Head) -> bool:
+    """Whether short first rows are more than a lone column's name above prose with commas."""
+    first, whole = head.rows[0][1], head.rows[head.first_whole][1]
+    return head.titled or (len(first) > 1 if _are_names(first) else _are_names(whole))
 
 
 def find_layout(head: Head, options: ReadOptions) -> Layout:
@@ -101,16 +114,16 @@ def find_layout(head: Head, options: ReadOptions) -> Layout:
     header = head.header if head.header is not None else _unknown_header(head, options)
     if header is None:
         return _headerless_layout(head, options)
-    number, names = head.rows[header]
+    (number, names), data = head.rows[header], head.rows[header + 1 :]
     if header:
         _check_title(head, header, options)
     doubt = "" if head.known else ", taken for the header (else pass --no-header-row)"
     with errors_at(f"{options.path}:{number}{doubt}"):
-        roles = find_columns(names, options)
+        roles = Roles(names + [""] * (head.sizes[number] - len(names)), options)
+        roles.find_by_name(lambda at: Column("".join(row[at : at + 1]) for _, row in data))
     if not (head.known or options.header_row):
         options.note("took this row for the header; --no-header-row reads it as data", number)
-    below = head.rows[header + 1][0] if header + 1 < len(head.rows) else number + 1
-    return Layout(names, True, below, roles)
+    return Layout(roles, len(names), True, data[0][0] if data else number + 1)
 
 
 def _unknown_header(head: Head, options: ReadOptions) -> int | None:
@@ -119,8 +132,16 @@ def _unknown_header(head: Head, options: ReadOptions) -> int | None:
         return None
     place = head.first_whole
     number, cells = head.rows[place]
-    named = any(not name.isdecimal() for name in (*options.columns.values(), *options.keep))
-    if options.header_row or named or options.any_columns:
+    line, above = head.rows[place - 1]
+    padded = place and len(above) > 1 and head.sizes[line] >= head.width
+    if padded and _are_names(above) and not _are_names(cells):
+        return place - 1  # its last columns have no name
+    named = [*",".join(options.columns.values()).split(","), *options.keep]
+    if (
+        options.header_row
+        or options.any_columns
+        or not all(map(str.isdecimal, filter(None, named)))
+    ):
         return place
     pairs = [pair for pair in zip(head.columns(place + 1), cells, strict=False) if pair[1]]
     if not pairs or not _are_names(cells[: head.width]):
@@ -148,12 +169,9 @@ def _check_title(head: Head, header: int, options: ReadOptions) -> None:
 
 
 def _headerless_layout(head: Head, options: ReadOptions) -> Layout:
-    # Short rows are a title if an empty one sets them apart, and otherwise bad rows.
-    start = head.first_whole
-    if 0 < start < 10 and head.rows[start - 1][0] < head.rows[start][0] - 1:
+    if start := head.first_whole * head.titled:
         options.note("skipped the lines above this one as a title", head.rows[start][0])
-    else:
-        start = 0
     names = [str(place + 1) for place in range(head.width)]
     with errors_at(f"{options.path} has no header"):
-        return Layout(names, False, head.rows[start][0], guess_roles(head.columns(start), options))
+        roles = Roles(names, options).guess(head.columns(start))
+    return Layout(roles, head.width, False, head.rows[start][0])

@@ -61,6 +61,28 @@ def test_workbooks(tmp_path, caplog):
         list(read_examples(path, TASK, sheet="x"))
 
 
+def test_excels_error_cells(tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "a.xlsx"
+    for row in [["text", "label", "ratio"], ["#N/A", "pos", "#DIV/0!"], ["ok", "#REF!", 1, "seen"]]:
+        book.active.append(row)
+    book.save(path)
+    with pytest.raises(InputError, match="xlsx:2: a cell holds Excel's error #N/A"):
+        list(read_examples(path, TASK))
+    book.active["A2"].data_type = "s"  # as if it were typed as text
+    book.save(path)
+    with pytest.raises(InputError, match="xlsx:3: .*#REF!"):
+        list(read_examples(path, TASK))
+    assert [row["text"] for row in read_examples(path, TASK, labels=False)] == ["#N/A", "ok"]
+
+
+def test_an_empty_cell_of_a_lone_column_is_not_skipped_in_silence(tmp_path, caplog):
+    book, path = openpyxl.Workbook(), tmp_path / "a.xlsx"
+    book.active["A1"], book.active["A2"], book.active["A4"] = "text", "fine", "dull"
+    book.save(path)
+    assert len(list(read_examples(path, TASK))) == 2
+    assert "xlsx:3: skipped the rows" in caplog.text
+
+
 def test_dataframes():
     frame = FRAME.assign(label=pandas.array([1, None], "Int64")).rename_axis("id")
     assert list(read_examples(frame, TASK)) == [
@@ -98,7 +120,7 @@ def test_standard_input_is_read_twice_and_leaves_nothing(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     examples = read_examples("-", TASK)
     assert pairs(examples) == pairs(examples) == PAIRS
-    assert next(iter(examples))["source"] == "stdin:2"
+    assert next(iter(examples))["source"] == "stdin:2" and examples.path is None
     del examples
     gc.collect()
     assert not list(tmp_path.iterdir())

@@ -82,3 +82,25 @@ def test_rows_that_were_checked_ahead_are_parsed_once(fastnn):
     content = "text\n" + "\n".join(texts) + "\n"
     lines = fastnn("predict", content, "--task", f"{__name__}:Counting", "--limit", "20001")
     assert [line["text"] for line in lines] == Counting.parsed == texts[:-1]
+
+
+def test_an_empty_cell_gets_its_line(fastnn):
+    lines = fastnn("predict", "id,text\n1,good\n2,\n3,bad\n")
+    assert [(line["id"], line["text"]) for line in lines] == [
+        ("1", "good"),
+        ("2", ""),
+        ("3", "bad"),
+    ]
+
+
+def test_a_column_for_each_label_scores_as_lists_do(fastnn, tmp_path):
+    texts = ["good", "bad film", "film film", "bad good bad"]
+    said = [line["labels"] for line in fastnn("predict", "text\n" + "\n".join(texts))]
+    names = ["long", "funny", "sad"]
+    rows = [
+        [text, *(str(int(n in own)) for n in names)] for text, own in zip(texts, said, strict=True)
+    ]
+    content = "".join(",".join(row) + "\n" for row in [["text", *names], *rows])
+    for flags in ([], ["--label-column", "sad,long,funny"]):
+        fastnn("eval", content, *flags, "--report", "report.json")
+        assert json.loads((tmp_path / "report.json").read_text())["metrics"]["accuracy"] == 100

@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 from fastnn_client import InputError, read_examples
+from fastnn_client.processors.examples import Place
 
 RECORDS = [{"id": 1, "text": "Café", "label": "pos"}, {"id": 2, "text": "Dull", "label": 0}]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
@@ -116,6 +117,17 @@ def test_conll_whose_first_tokens_are_numbers(read):
     assert found == [{"tokens": ["1", "2", "Oslo"], "tags": ["O", "O", "B-LOC"]}]
 
 
+@pytest.mark.parametrize("name", ["a.conllu", "a.txt"])
+@pytest.mark.parametrize("columns", [None, {"text": 2, "label": 4}])
+def test_conllu(read, name, columns):
+    rows = ["1-2 Al _", "1 A ADP", "2 el DET", "2.1 fue VERB", "3 10~000 NUM", "4 # SYM"]
+    lines = ["# text = this comment has as many as ten", "#newpar"]
+    for number, word, tag in map(str.split, rows):
+        lines.append("\t".join([number, word.replace("~", " "), "_", tag, *"______"]))
+    expected = {"tokens": ["A", "el", "10 000", "#"], "tags": ["ADP", "DET", "NUM", "SYM"]}
+    assert read(("\n".join(lines) + "\n\n") * 2, name, NER, columns=columns) == [expected] * 2
+
+
 def test_conll_line_without_a_tag(read):
     with pytest.raises(InputError, match=r"a.txt:4: the line has 1 column"):
         read(CONLL.replace("ran O", "ran"), "a.txt", NER)
@@ -189,6 +201,40 @@ def test_image_paths_start_at_the_file(read, tmp_path):
         assert read(content, task="image-classification") == expected
     with pytest.raises(InputError, match="csv:2: there is no image 'b.png'.*--image-folder"):
         read("image,label\nb.png,cat\n", task="image-classification")
+
+
+def test_clips_lie_in_the_named_folder_or_in_clips(read, tmp_path):
+    for folder, options in [("clips", {}), ("other", {"media_folder": tmp_path / "other"})]:
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "a.mp3").touch()
+        found = read("path\tsentence\na.mp3\tHello\n", "a.tsv", "speech-recognition", **options)
+        assert found == [{"audio": str(tmp_path / folder / "a.mp3"), "text": "Hello"}]
+
+
+def test_every_reader_marks_its_places(tmp_path, own_task):
+    coco = {"images": [{"id": 7, "file_name": "a.png"}], "categories": []}
+    for name, content, task in [
+        ("a.png", "", "image-classification"),
+        ("a.csv", "text\nfine\n", "embedding"),
+        ("a.csv", "source,target\na,b\n", own_task),
+        ("a.txt", "It is fine.\n", "embedding"),
+        ("a.jsonl", LINES, "embedding"),
+        ("a.conll", CONLL, NER),
+        ("a.json", json.dumps(coco), BOXES),
+    ]:
+        (tmp_path / name).write_text(content)
+        examples = read_examples(tmp_path / name, task)
+        first = next(iter(examples))
+        places = [first.get("row_source", first["source"]), *first.get("tag_sources", ())]
+        assert {type(place) for place in places} == {Place} and examples.path == tmp_path / name
+
+
+def test_a_bad_record_waits_for_its_turn(tmp_path):
+    (tmp_path / "a.jsonl").write_text(LINES + '{"text": "cut')
+    examples = iter(read_examples(tmp_path / "a.jsonl", "embedding"))
+    assert [next(examples)["id"], next(examples)["id"]] == [1, 2]
+    with pytest.raises(InputError, match="jsonl:3: not valid JSON"):
+        next(examples)
 
 
 def test_coco(read, tmp_path):

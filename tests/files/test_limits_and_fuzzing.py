@@ -1,8 +1,13 @@
+import bz2
 import gzip
 import io
 import json
+import lzma
 import random
+import tracemalloc
+import zipfile
 
+import openpyxl
 import pyarrow.parquet
 import pytest
 
@@ -46,10 +51,76 @@ def test_nesting(read, name):
             read(nested(depth), name)
 
 
-def parquet_bytes():
+def parquet_bytes(table=None, **options):
     out = io.BytesIO()
-    pyarrow.parquet.write_table(pyarrow.table({"text": ["a", "é"], "label": [0, 1]}), out)
+    table = pyarrow.table(table or {"text": ["a", "é"], "label": [0, 1]})
+    pyarrow.parquet.write_table(table, out, **options)
     return out.getvalue()
+
+
+def packed(library, head, unit, mebibytes):
+    """Streams may be joined, so one mebibyte is packed and repeated."""
+    return library.compress(head) + library.compress(unit * (2**20 // len(unit))) * mebibytes
+
+
+def workbook(old, new):
+    book, plain, out = openpyxl.Workbook(), io.BytesIO(), io.BytesIO()
+    book.active.append(["text"])
+    book.active.append(["good"])
+    book.save(plain)
+    with (
+        zipfile.ZipFile(plain) as source,
+        zipfile.ZipFile(out, "w", zipfile.ZIP_DEFLATED) as target,
+    ):
+        for name in source.namelist():
+            target.writestr(name, source.read(name).replace(old, new))
+    return out.getvalue()
+
+
+def one_long_list(count):
+    values = pyarrow.repeat(pyarrow.scalar(0, "int8"), count)
+    return {"input_ids": pyarrow.ListArray.from_arrays([0, count], values)}
+
+
+BOMBS = {
+    "lists.json.gz": lambda: packed(gzip, b"[\n", b"[],", 40),
+    "lines.json.gz": lambda: packed(gzip, b"[", b"\n", 40),
+    "spaces.json.xz": lambda: packed(lzma, b"[\n", b" " * 1023 + b"\n", 900),
+    "lists.jsonl.gz": lambda: packed(gzip, b'{"text": "a"}\n{"text": [', b"[],", 20),
+    "cells.csv.gz": lambda: packed(gzip, b"", b"a,", 20),
+    "line.txt.bz2": lambda: packed(bz2, b"a", "é and more ".encode(), 10_000),
+    "cell.xlsx": lambda: workbook(b"good", b"a" * (LINE_BYTES + 1)),
+    "cells.xlsx": lambda: workbook(b"</row>", b"<c/>" * 2**22 + b"</row>"),
+    "cell.parquet": lambda: parquet_bytes({"text": ["a" * (LINE_BYTES + 1)]}, compression="zstd"),
+    "list.parquet": lambda: parquet_bytes(one_long_list(2**23)),
+}
+
+
+@pytest.mark.parametrize("name", BOMBS)
+def test_a_small_file_that_unpacks_past_the_limits(read, name):
+    content = BOMBS[name]()
+    assert len(content) < 2**21
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match="limit of"):
+            read(content, name)
+        assert tracemalloc.get_traced_memory()[1] < 4 * LINE_BYTES
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_row_past_the_end_of_a_sheet(read):
+    far = b'<row r="2000000000"><c><v>1</v></c></row></sheetData>'
+    with pytest.raises(InputError, match="limit of 1,048,576 rows"):
+        read(workbook(b"</sheetData>", far), "a.xlsx")
+
+
+def test_files_that_pack_well_are_still_read(read):
+    texts = ["a long review " * 10_000 + "ends"] * 150
+    document = gzip.compress(json.dumps([{"text": text} for text in texts]).encode())
+    assert len(read(document, "a.json.gz")) == 150
+    table = parquet_bytes({"text": texts * 4}, compression="zstd", use_dictionary=False)
+    assert len(read(table, "a.parquet")) == 600
 
 
 QUESTION = {"id": "a", "question": "Q", "answers": [{"text": "C"}]}

@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 import re
 import tracemalloc
@@ -195,7 +196,7 @@ def test_an_accent_reads_right_wherever_it_lies(read, text, encoding, rows_befor
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-32"])
 @pytest.mark.parametrize(
-    "text", ["é", "£5", "€€€€", "ÀÉÎÕÜ", "½ ¼ ±§", "# \x1b[0m", "charset=cp1252 é"]
+    "text", ["é", "£5", "€€€€", "naïve", "déjà vu", "½ ¼ ±§", "# \x1b[0m", "charset=cp1252 é"]
 )
 def test_text_that_is_no_prose_keeps_its_encoding(read, text, encoding):
     for count in (1, 2, 3):
@@ -203,6 +204,35 @@ def test_text_that_is_no_prose_keeps_its_encoding(read, text, encoding):
             (f"{text}\n" * count).encode(encoding), task="language-modeling", format="text"
         )
         assert found == [{"text": text}] * count
+
+
+LEGACY = {
+    "cp1251": ["Отличный фильм, всем советую", "Скучно и слишком долго"],
+    "koi8_r": ["Отличный фильм, всем советую", "Скучно и слишком долго"],
+    "cp1250": ["Świetny film, polecam każdemu", "Nudny i zbyt długi"],
+    "iso8859_2": ["Świetny film, polecam każdemu", "Nudny i zbyt długi"],
+    "cp1254": ["Çok güzel bir film, beğendim", "Sıkıcı ve uzun"],
+    "cp1253": ["Πολύ καλή ταινία", "Βαρετή και μεγάλη"],
+    "gbk": ["这部电影很好看", "太无聊了"],
+    "shift_jis": ["とても良い映画", "退屈でした"],
+    "euc_kr": ["정말 좋은 영화", "너무 지루해요"],
+    "utf-16-le": ["这部电影很好看", "太无聊了"],
+}
+
+
+@pytest.mark.parametrize("encoding", LEGACY)
+@pytest.mark.parametrize(("before", "repeats"), [(0, 1), (0, 1000), (5000, 1)])
+def test_other_encodings_are_found(read, caplog, encoding, before, repeats):
+    texts = ["only plain words here"] * before + LEGACY[encoding] * repeats
+    found = read(table([(text, "1") for text in texts]).encode(encoding))
+    assert [example["text"] for example in found] == texts
+    assert ("not Unicode, so read as" in caplog.text) != encoding.startswith("utf")
+
+
+def test_an_accent_past_the_scanned_part_names_the_flag(read):
+    content = gzip.compress((b"x" * 2**20 + b"\n") * 65 + b"caf\xe9\n", 1)
+    with pytest.raises(InputError, match=":66: .*--encoding"):
+        read(content, "a.txt.gz", "language-modeling", format="text")
 
 
 @pytest.mark.parametrize("shift", range(4))
@@ -225,7 +255,9 @@ def test_the_encodings_sample_cuts_no_character(read, shift):
         ("short\na b,1\nc d,0\n", r"csv:1: .*--skip-lines"),
         ("text,label\n", r"holds no examples"),
         ("", r"holds no examples"),
-        ("text,label\nあ、い,neg\n".encode("shift_jis"), r"not UTF-8.*--encoding"),
+        (("text,label\n" + "é,a\n" * 3).encode() + b"\xe9,b\n", r"csv:5: .*--encoding"),
+        ("text,label,\nok,pos,\nbad, very bad,neg,\n", r"csv:3: the row has 4 cell"),
+        ("label,text,,\npos,ok,,\nneg,bad, very bad,\n", r"csv:3: the text may go on.*--text-col"),
         (("text,label\n" + "é,a\n" * 3000).encode() + b"\xe9,b\n", r"csv:3002: .*--encoding"),
         (b"PK\x03\x04\x14\x00", r"save it as CSV"),
     ],
@@ -318,3 +350,49 @@ def test_a_run_of_punctuation_is_still_windows_1252(read):
 def test_a_label_with_a_symbol_finds_the_models_name(read):
     (example,) = read("text,label\nA large flat,㎡\n")
     assert TextClassificationProcessor(labels=["℃", "㎡"]).target(example) == 1
+
+
+def test_offsets_index_the_text_as_the_file_has_it(read):
+    texts = ["   the tower  ", "the\r\n\r\nfilm\r\n"]
+    rows = [(" 7 ", " Who? ", text, " a\r\nb ") for text in texts] + [("8", "Why?", "c", " ")]
+    content = table(rows, ("id", "question", "context", "answer"), lineterminator="\r\n")
+    assert read(content, task="question-answering") == [
+        *({"id": "7", "question": "Who?", "context": text, "answers": ["a\nb"]} for text in texts),
+        {"id": "8", "question": "Why?", "context": "c", "answers": []},
+    ]
+    content = table([(text,) for text in texts], ("text",), lineterminator="\r\n")
+    assert read(content, task="token-classification") == [{"text": text} for text in texts]
+    found = read("tags; tokens\n O B-X ; ['a', 'b'] \n", task="token-classification")
+    assert found == [{"tokens": ["a", "b"], "tags": ["O", "B-X"]}]
+
+
+def test_last_columns_without_a_name(read, own_task, caplog):
+    content = 'v1,v2,,\nham,See you,,\nspam,"Win, now", and more,\n'
+    assert read(content, columns={"text": "v2", "label": "v1"}) == [
+        {"text": "See you", "label": "ham"},
+        {"text": "Win, now", "label": "spam"},
+    ]
+    assert "csv:3: left out the cells of the columns that have no name" in caplog.text
+    assert read(content, task=own_task) == [
+        {"v1": "ham", "v2": "See you"},
+        {"v1": "spam", "v2": "Win, now", "3": " and more"},
+    ]
+    assert read("text,label,\nok,pos,seen\n") == [{"text": "ok", "label": "pos"}]
+    assert read("text,\nok,pos\n", columns={"label": 2}) == [{"text": "ok", "label": "pos"}]
+    assert read("a,b,\n1,2,3\n4,5,6\n", task=own_task)[0] == {"a": "1", "b": "2", "3": "3"}
+
+
+@pytest.mark.parametrize("title", ["Report,\n,\n", "# Exported: today\n# By: a script\n"])
+def test_a_title_above_the_table_of_an_own_task(read, own_task, title):
+    assert read(title + "a,b\n1,2\n3,4\n5,6\n", task=own_task)[0] == {"a": "1", "b": "2"}
+
+
+def test_line_ends_show_that_a_csv_writer_made_the_quotes(read, caplog):
+    found = read('text,label\r\n"Well, fine\n",pos\r\n')
+    assert found == [{"text": "Well, fine", "label": "pos"}] and not caplog.text
+
+
+@pytest.mark.parametrize("cell", ["", '""'])
+def test_an_empty_cell_of_a_lone_column_is_not_skipped_in_silence(read, caplog, cell):
+    assert len(read(f"text\nfine\n{cell}\ndull\n")) == 2
+    assert "csv:3: skipped the rows whose cells are all empty" in caplog.text
