@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fastnn_client._binding.arrays import to_array
-from fastnn_client._binding.containers import unpack
+from fastnn_client._binding.containers import is_data_frame, unpack
 from fastnn_client._binding.shape_fitting import Shape, fit_shapes, fits, reshape
 from fastnn_client._errors import InputError
 from fastnn_client._protocol.messages import Reply, Tensor
@@ -55,6 +55,9 @@ class Binder:
                 "list its inputs and outputs in its metadata on the server"
             )
         values = unpack(batch)
+        by_columns = values is not batch and self._binds_by_columns(batch)
+        if by_columns:
+            values = {name: batch[name] for name in batch.columns}
         chosen = self._by_position(values) if isinstance(values, tuple) else self._by_name(values)
         if len(chosen) < len(self.spec.inputs):
             self._check_missing(chosen, values)
@@ -64,6 +67,8 @@ class Binder:
         for declared in self.spec.inputs:
             if declared.name in chosen:
                 tensor = _convert(declared, chosen[declared.name])
+                if by_columns and tensor.array.ndim == 1 < len(declared.shape):
+                    tensor = tensor._replace(array=tensor.array[:, None])  # rows, and never one row
                 names.append(declared.name)
                 tensors.append(tensor)
                 given.append(tensor.array.shape)
@@ -94,6 +99,13 @@ class Binder:
         """Whether the model that was described could have sent `reply`."""
         types = self._output_types
         return all(types.get(name) == datatype for name, datatype, _ in reply.outputs)
+
+    def _binds_by_columns(self, batch: Any) -> bool:
+        """A table of features that names no input is the value of the model's only one."""
+        return is_data_frame(batch) and (
+            any(name in self._by_key for name in batch.columns)
+            or sum(not declared.optional for declared in self.spec.inputs) > 1
+        )
 
     def _by_position(self, values: tuple[Any, ...]) -> dict[str, Any]:
         if len(values) > len(self.spec.inputs):

@@ -1,5 +1,6 @@
 """The containers that a batch comes in."""
 
+import copy
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -22,8 +23,15 @@ def unpack(batch: Any) -> Mapping[Any, Any] | tuple[Any, ...]:
     return (batch,)
 
 
+def is_data_frame(batch: Any) -> bool:
+    """Whether it is one of pandas or polars, neither of which need be installed."""
+    return any(kind.__name__ == "DataFrame" for kind in type(batch).__mro__)
+
+
 def snapshot(batch: Any) -> Any:
     """A copy for sending later, as the caller may refill its buffers in the meantime."""
+    if not isinstance(batch, dict | tuple) and is_data_frame(batch):
+        return copy.deepcopy(batch)
     values = unpack(batch)
     if isinstance(values, tuple):
         return tuple(_copy(value) for value in values)

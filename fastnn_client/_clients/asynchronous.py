@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable
 from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
@@ -108,19 +108,8 @@ class AsyncFastNNClient(BaseClient):
         """Run several prompts at once, and yield their completions in order."""
         return self._drain(complete_each(self._session(), prompts, options, concurrency))
 
-    def speak(
-        self,
-        text: str,
-        *,
-        sample_rate: int | None = None,
-        timeout: float | None = None,
-        inputs: Mapping[str, Any] | None = None,
-        overlap: float | None = None,
-    ) -> AsyncStream[AudioChunk]:
+    def speak(self, text: str, **options: Unpack[SpeakOptions]) -> AsyncStream[AudioChunk]:
         """Iterate over a speech model's audio as it arrives."""
-        options = SpeakOptions(
-            sample_rate=sample_rate, timeout=timeout, inputs=inputs, overlap=overlap
-        )
         return AsyncStream(SpeechSource(self._session(), text, options), self)
 
     def sequence(self) -> AsyncSequence:

@@ -19,6 +19,7 @@ from fastnn_client._protocol.call_options import Call, CallOptions, check_timeou
 from fastnn_client._protocol.endpoint import TLS, Endpoint, parse_endpoint
 from fastnn_client._protocol.served_model import ServedModel
 from fastnn_client._protocol.spec import ModelSpec
+from fastnn_client._transports.attempts import Hooks, check_hooks
 from fastnn_client._transports.deadline import Deadline
 from fastnn_client._transports.replica import Description
 from fastnn_client._transports.waiting import BlockingIO, run_blocking
@@ -46,6 +47,7 @@ class BaseClient:
         output_names: Mapping[str, str] | None = None,
         device: torch.device | str | int | None = None,
         shared_memory: bool = False,
+        hooks: Hooks | None = None,
     ) -> None:
         """Check the arguments. The server is first contacted when it is first needed.
 
@@ -57,18 +59,19 @@ class BaseClient:
             verbose: Log every request, to the logger `fastnn_client.verbose`.
             timeout: Seconds for a request and all its retries; for a stream, the longest silence.
             retries: The most retries of one request. Left out, as many as fit in `timeout`.
-            headers: Sent with every request. A function is called before each attempt.
+            headers: Sent with every request. A function, which may be `async`, is called before
+                each attempt.
             tls: Certificates, or `True` to secure a `host:port` with the usual authorities.
             input_names: Your names for inputs, mapped to the model's.
             output_names: Your names for outputs, mapped to the model's.
             device: Where outputs go. Left out, they stay on the CPU.
             shared_memory: Pass tensors through system shared memory, if the server can attach.
+            hooks: `{"request": [...], "response": [...]}`: functions that are called before each
+                attempt with a `RequestEvent`, and after it with a `ResponseEvent`.
         """
         urls: list[Any] = list(url) if isinstance(url, list | tuple) else [url]
         if not urls:
             raise InputError("url is an empty list")
-        if not callable(headers):
-            headers = dict(arguments.current_headers(headers)) or None
         settings = Settings(
             endpoints=tuple(parse_endpoint(one, client_type, tls) for one in urls),
             model_name=arguments.check_model_name(model_name),
@@ -76,11 +79,12 @@ class BaseClient:
             verbose=verbose,
             timeout=check_timeout(timeout),
             retries=None if retries is None else arguments.check_count("retries", retries, 0),
-            headers=headers,
+            headers=arguments.check_header_source(headers),
             input_names=dict(input_names or {}),
             output_names=dict(output_names or {}),
             device=None if device is None else check_device(device),
             shared_memory=shared_memory,
+            hooks=check_hooks(hooks or {}),
         )
         self.__setstate__((url if isinstance(url, str) else urls, settings, False))
 
@@ -198,8 +202,9 @@ class BaseClient:
             process, Session(self._settings, BlockingIO())
         )
 
-    def _pin_model(self) -> ServedModel:
-        return run_blocking(self._blocking_session().pin_model(Deadline(self._settings.timeout)))
+    def _pin_model(self, call: Call | None = None) -> ServedModel:
+        deadline = Deadline.of(call or self._settings.call)
+        return run_blocking(self._blocking_session().pin_model(deadline))
 
     def _description(self) -> Description:
         if (known := self._known()) is not None:

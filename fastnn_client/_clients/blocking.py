@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -131,28 +131,8 @@ class FastNNClient(BaseClient):
         """Run several prompts at once, as `map` does, and yield their completions in order."""
         return self._drain(complete_each(self._blocking_session(), prompts, options, concurrency))
 
-    def speak(
-        self,
-        text: str,
-        *,
-        sample_rate: int | None = None,
-        timeout: float | None = None,
-        inputs: Mapping[str, Any] | None = None,
-        overlap: float | None = None,
-    ) -> Stream[AudioChunk]:
-        """Iterate over a speech model's audio as it arrives.
-
-        Args:
-            text: What to say.
-            sample_rate: The audio's rate, for a model that does not say it.
-            timeout: The longest silence of the server, in place of the client's.
-            inputs: Further inputs of the model by name, such as a reference voice.
-            overlap: The seconds by which each chunk repeats the last, which are cross-faded. Left
-                out, the model's config tells.
-        """
-        options = SpeakOptions(
-            sample_rate=sample_rate, timeout=timeout, inputs=inputs, overlap=overlap
-        )
+    def speak(self, text: str, **options: Unpack[SpeakOptions]) -> Stream[AudioChunk]:
+        """Iterate over a speech model's audio as it arrives."""
         return _started(Stream(SpeechSource(self._blocking_session(), text, options), self))
 
     def sequence(self) -> Sequence:

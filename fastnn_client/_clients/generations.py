@@ -58,7 +58,7 @@ class _Decoded(Generic[_Piece]):
     async def start(self) -> None:
         if self._responses is None:
             session = self._session
-            deadline = Deadline(self._call.timeout, self._parent)
+            deadline = Deadline.of(self._call, self._parent)
             binder = session.binder or await session.describe(deadline)
             batch, decoder = self._prepare(binder)
             self._decoder: _Decoder[_Piece] = decoder
@@ -127,6 +127,8 @@ class SpeechSource(_Decoded[AudioChunk]):
         parent: Cancellation | None = None,
     ) -> None:
         super().__init__(session, options, call, parent)
+        for name in options.keys() - SpeakOptions.__annotations__.keys():
+            raise TypeError(f"speak has no option {name!r}")
         self._text, self._options = text, options
 
     def _prepare(self, binder: Binder) -> tuple[Any, SpeechDecoder]:
@@ -225,6 +227,7 @@ async def complete(
     on_piece: Callable[[str], object] = lambda piece: None,
 ) -> Completion:
     """One whole answer. If the connection breaks, it is begun again."""
+    call = session.counted(call)
 
     async def attempt() -> Completion:
         source = TextSource(session, prompt, options, call, deadline.cancellation)
@@ -243,6 +246,7 @@ async def speak_whole(
     on_piece: Callable[[AudioChunk], object] = lambda piece: None,
 ) -> tuple[list[AudioChunk], float | None]:
     """All the audio for a text, and the seconds to its first chunk. Retried as `complete` is."""
+    call = session.counted(call)
 
     async def attempt() -> tuple[list[AudioChunk], float | None]:
         chunks: list[AudioChunk] = []
@@ -266,7 +270,7 @@ def complete_each(
     concurrency: int | None,
 ) -> OrderedMap[Completion]:
     async def work(session: Session, prompt: Prompt, call: Call, deadline: Deadline) -> Completion:
-        return await complete(session, prompt, options, call, deadline)
+        return await complete(session, prompt, options | {"request_id": None}, call, deadline)
 
     call = _with_options(session.settings.call, options)
     return OrderedMap(session, work, prompts, deepcopy, "prompt", call, concurrency)

@@ -33,7 +33,8 @@ class ResponseStream:
     def __init__(
         self, session: Session, batch: Any, call: Call, parent: Cancellation | None = None
     ) -> None:
-        self._session, self._batch, self._call, self._parent = session, batch, call, parent
+        self._session, self._batch, self._parent = session, batch, parent
+        self._call = session.counted(call)
         self._cancellation = Cancellation(session.closing, parent)
         self._process = os.getpid()
         self._reading = threading.Lock()
@@ -69,7 +70,7 @@ class ResponseStream:
             if self._ended or not read:
                 return None
             self._session.check_open()
-            return await self._read(Deadline(self._call.timeout, self._cancellation))
+            return await self._read(Deadline.of(self._call, self._cancellation))
         except BaseException as error:
             was_closed, self._ended = self._ended, True
             self._release(error)
@@ -86,7 +87,9 @@ class ResponseStream:
     async def _begin(self, recovery: Recovery, *, read: bool) -> Outputs | None:
         """Everything up to the first response, which is all that can be tried again."""
         session = self._session
-        deadline = session.deadline(self._call.timeout, self._cancellation)
+        deadline = session.deadline(self._call.timeout, self._cancellation).sending(
+            self._call.headers
+        )
         while not self._ended:
             session.check_open(deadline)
             binder = session.binder or await session.describe(deadline)

@@ -48,6 +48,8 @@ class PreparedBatch:
             reply = reply._replace(outputs=tuple(t for t in reply.outputs if t.name in self.wanted))
         if self.bound.added_batch_axis:
             reply = without_batch_axis(reply, binder.spec)
+        if self._call.request_id:
+            reply = reply._replace(request_id=self._call.request_id)
         seconds = perf_counter() - self._started
         if session.log.isEnabledFor(logging.DEBUG):
             sent, got = _listing(self.bound.inputs), _listing(reply.outputs)
@@ -65,7 +67,7 @@ def _listing(tensors: tuple[Tensor, ...]) -> str:
 
 
 async def request(session: Session, batch: Any, call: Call, deadline: Deadline) -> Outputs:
-    recovery = Recovery(session)
+    call, deadline.headers, recovery = session.counted(call), call.headers, Recovery(session)
     while True:
         binder = session.binder or await session.describe(deadline)
         pieces = None
@@ -107,8 +109,9 @@ async def _send_pieces(
 
     pool = session.io.pool(default_concurrency(session, spec), deadline.cancellation)
     try:
-        for piece in pieces:
-            pool.start(partial(send, prepared.request(piece, version)))
+        for number, piece in enumerate(pieces):
+            message = prepared.request(piece, version)
+            pool.start(partial(send, message._replace(call=message.call.for_item(number))))
         replies: list[Reply] = [await pool.take() for _ in pieces]
     finally:
         pool.close()

@@ -168,7 +168,7 @@ class _StepResponses(ResponseStream):
         session, steps, self._recovery = self._session, self._steps, None
         if self._ended:
             return None
-        deadline = Deadline(self._call.timeout, self._cancellation)
+        deadline = Deadline.of(self._call, self._cancellation)
         if answers_once((session.binder or await session.describe(deadline)).spec):
             self._only = await steps.request(self._batch, self._is_last, self._call, deadline)
         else:
@@ -202,7 +202,7 @@ class _BaseSequence:
 
     async def _request(self, batch: Any, end: bool, options: CallOptions) -> Outputs:
         call = self._make_call(options)
-        return await self._steps.request(batch, end, call, Deadline(call.timeout))
+        return await self._steps.request(batch, end, call, Deadline.of(call))
 
     def _responses(self, batch: Any, end: bool, options: CallOptions) -> _StepResponses:
         self._streams.add(made := _StepResponses(self._steps, batch, end, self._make_call(options)))
@@ -272,14 +272,14 @@ async def run_sequence(
 
     After a failure that may pass, all the steps are sent again as a new sequence.
     """
-    kept = list(batches)
+    kept = [(batch, session.counted(call.for_item(n))) for n, batch in enumerate(batches)]
 
     async def attempt() -> list[Outputs]:
         steps, outputs = _Steps(session), []
         try:
-            for number, batch in enumerate(kept, 1):
-                own = session.deadline(call.timeout, deadline.cancellation)
-                outputs.append(await steps.request(batch, number == len(kept), call, own))
+            for number, (batch, step_call) in enumerate(kept, 1):
+                own = session.deadline(call.timeout, deadline.cancellation).sending(call.headers)
+                outputs.append(await steps.request(batch, number == len(kept), step_call, own))
                 own.record_answer()
         finally:
             await steps.end()

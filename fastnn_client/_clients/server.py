@@ -12,8 +12,7 @@ from fastnn_client._errors import (
     TransportError,
     Unavailable,
 )
-from fastnn_client._protocol.arguments import check_model_name
-from fastnn_client._protocol.call_options import check_timeout
+from fastnn_client._protocol.arguments import Headers, check_model_name
 from fastnn_client._protocol.messages import Query
 from fastnn_client._transports.deadline import CONNECT_SECONDS, Deadline
 from fastnn_client._transports.waiting import run_blocking
@@ -34,9 +33,9 @@ class AsyncServer:
         return await self._why_not(self._readiness(model), self._deadline()) is None
 
     async def wait_until_ready(
-        self, model: str | None = None, timeout: float | None = None
+        self, model: str | None = None, timeout: float | None = None, *, headers: Headers = None
     ) -> None:
-        query, deadline = self._readiness(model), self._deadline(timeout)
+        query, deadline = self._readiness(model), self._deadline(timeout, headers)
         while (reason := await self._why_not(query, deadline)) is not None:
             if deadline.ends - monotonic() <= _POLL_SECONDS:
                 what = "the server" if model is None else f"model {model!r}"
@@ -51,10 +50,12 @@ class AsyncServer:
         rows = {tuple(str(m.get(key, "")) for key in keys) for one in found for m in one["models"]}
         return [dict(zip(keys, row, strict=True)) for row in sorted(rows)]
 
-    async def load(self, model: str, timeout: float | None = None) -> None:
+    async def load(
+        self, model: str, timeout: float | None = None, *, headers: Headers = None
+    ) -> None:
         query = Query("RepositoryModelLoad", {"model_name": check_model_name(model)})
         try:
-            await self._ask_each(query, self._deadline(timeout), skip_dead=False)
+            await self._ask_each(query, self._deadline(timeout, headers), skip_dead=False)
         finally:
             for replica in self._session().replicas.members:
                 replica.doubt()
@@ -64,17 +65,19 @@ class AsyncServer:
         await self._ask_each(query, self._deadline(), skip_dead=False)
 
     async def statistics(
-        self, model: str | None = None, timeout: float | None = None
+        self, model: str | None = None, timeout: float | None = None, *, headers: Headers = None
     ) -> list[dict[str, Any]]:
         name = self._session().settings.model_name if model is None else check_model_name(model)
         query = Query("ModelStatistics", {"name": name})
-        found = await self._ask_each(query, self._deadline(timeout), skip_dead=True)
+        found = await self._ask_each(query, self._deadline(timeout, headers), skip_dead=True)
         return [entry for one in found for entry in one.get("model_stats", ())]
 
-    def _deadline(self, timeout: float | None = None) -> Deadline:
+    def _deadline(self, timeout: float | None = None, headers: Headers = None) -> Deadline:
         session = self._session()
         session.check_open()
-        return Deadline(session.settings.timeout if timeout is None else check_timeout(timeout))
+        return Deadline.of(
+            session.settings.call.with_options({"timeout": timeout, "headers": headers})
+        )
 
     def _readiness(self, model: str | None) -> Query:
         if model is None:
@@ -125,24 +128,26 @@ class Server:
         """Whether the server, or the named model, takes requests on any replica."""
         return run_blocking(self._server.is_ready(model))
 
-    def wait_until_ready(self, model: str | None = None, timeout: float | None = None) -> None:
+    def wait_until_ready(
+        self, model: str | None = None, timeout: float | None = None, *, headers: Headers = None
+    ) -> None:
         """Wait until `is_ready`, also for a server not yet up, or raise `RequestTimeout`."""
-        run_blocking(self._server.wait_until_ready(model, timeout))
+        run_blocking(self._server.wait_until_ready(model, timeout, headers=headers))
 
     def models(self) -> list[dict[str, str]]:
         """The `name`, `version`, `state` and `reason` of each model in the repository."""
         return run_blocking(self._server.models())
 
-    def load(self, model: str, timeout: float | None = None) -> None:
+    def load(self, model: str, timeout: float | None = None, *, headers: Headers = None) -> None:
         """Load or reload a model on every replica. The server must allow explicit control."""
-        run_blocking(self._server.load(model, timeout))
+        run_blocking(self._server.load(model, timeout, headers=headers))
 
     def unload(self, model: str) -> None:
         """Unload a model on every replica."""
         run_blocking(self._server.unload(model))
 
     def statistics(
-        self, model: str | None = None, timeout: float | None = None
+        self, model: str | None = None, timeout: float | None = None, *, headers: Headers = None
     ) -> list[dict[str, Any]]:
         """Triton's statistics for a model, by default the client's: one per version and replica."""
-        return run_blocking(self._server.statistics(model, timeout))
+        return run_blocking(self._server.statistics(model, timeout, headers=headers))

@@ -1,6 +1,7 @@
 """A client's settings, and its live state in one process: connections, and the known model."""
 
 import contextlib
+import itertools
 import logging
 import os
 from collections.abc import Awaitable, Callable, Mapping
@@ -20,6 +21,7 @@ from fastnn_client._protocol.endpoint import Endpoint
 from fastnn_client._protocol.messages import Reply
 from fastnn_client._protocol.served_model import ServedModel
 from fastnn_client._protocol.spec import ModelSpec
+from fastnn_client._transports.attempts import AttemptTransport, Hooks
 from fastnn_client._transports.deadline import AnswerLog, Cancellation, Deadline
 from fastnn_client._transports.interface import Transport
 from fastnn_client._transports.opening import open_transport
@@ -50,6 +52,8 @@ class Settings:
     output_names: Mapping[str, str]
     device: torch.device | None
     shared_memory: bool
+    hooks: Hooks
+    transport: Callable[[IOMode], Transport] | None = None  # in place of a connection
 
     @cached_property
     def call(self) -> Call:
@@ -82,7 +86,8 @@ class Session:
         self.closing = Cancellation()
         opener = partial(_open, settings, io)
         model = settings.model_name, settings.model_version
-        is_alone, has_headers = len(settings.endpoints) == 1, settings.headers is not None
+        is_alone = len(settings.endpoints) == 1
+        has_headers = settings.headers is not None or "request" in settings.hooks
         members = [
             Replica(endpoint, model, opener, io, is_alone=is_alone, has_headers=has_headers)
             for endpoint in settings.endpoints
@@ -102,6 +107,12 @@ class Session:
     def deadline(self, seconds: float, cancellation: Cancellation | None = None) -> Deadline:
         """The deadline of a request that may have to wait behind others of this client."""
         return Deadline(seconds, cancellation, self.answers)
+
+    def counted(self, call: Call) -> Call:
+        """The call as it begins. From here on, the hooks see its attempts numbered."""
+        if self.settings.hooks and call.attempts is None:
+            return call._replace(attempts=itertools.count(1))
+        return call
 
     def learn(self, description: Description) -> Binder:
         binder = self.binder
@@ -188,7 +199,8 @@ class Session:
 
 
 def _open(settings: Settings, io: IOMode, endpoint: Endpoint) -> Transport:
-    transport = open_transport(endpoint, settings.headers, io)
+    transport = settings.transport(io) if settings.transport else open_transport(endpoint, io)
+    transport = AttemptTransport(transport, str(endpoint), settings.headers, settings.hooks, io)
     if settings.shared_memory:
         return SharedMemoryTransport(transport, str(endpoint), io, settings.retries != 0)
     return transport

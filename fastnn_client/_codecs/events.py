@@ -45,6 +45,8 @@ def encode_request(request: Request) -> bytes:
         _refuse(f"the tensor name {name!r} means something else there")
     if request.call.parameters:
         body["parameters"] = dict(request.call.parameters)
+    if request.call.request_id:
+        body["id"] = request.call.request_id
     return write_json(body)
 
 

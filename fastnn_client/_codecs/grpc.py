@@ -38,12 +38,11 @@ _FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "
 def encode_request(request: Request) -> list[Buffer]:
     """The message's parts."""
     shapes = tuple([(t.name, t.datatype, t.array.shape) for t in request.inputs])
-    if request.call.parameters or request.placed_inputs or request.placed_outputs:
+    call = request.call
+    if call.parameters or call.request_id or request.placed_inputs or request.placed_outputs:
         header = _full_header(request, shapes)
     else:
-        header = _plain_header(
-            request.spec.name, request.call.version, shapes, named_outputs(request)
-        )
+        header = _plain_header(request.spec.name, call.version, shapes, named_outputs(request))
     parts: list[Buffer] = [header]
     for tensor in request.inputs:
         if tensor.name not in request.placed_inputs:
@@ -94,6 +93,7 @@ def decode_stream_reply(message: bytes) -> Reply:
 def render_response(reply: Reply, as_json: bool) -> Any:
     """The reply as tritonclient's gRPC result shows it."""
     response = service_pb2.ModelInferResponse(model_name=reply.model, model_version=reply.version)
+    response.id = reply.request_id
     _set_parameters(response, reply.parameters)
     for tensor in reply.outputs:
         response.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.array.shape)
@@ -119,6 +119,7 @@ def _plain_header(
 
 def _full_header(request: Request, shapes: tuple[Any, ...]) -> bytes:
     header = _header(request.spec.name, request.call.version, shapes, named_outputs(request))
+    header.id = request.call.request_id
     _set_parameters(header, request.call.parameters)
     for entries, placed in (
         (header.inputs, request.placed_inputs),

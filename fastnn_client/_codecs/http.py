@@ -91,6 +91,8 @@ def encode_request(request: Request) -> list[Buffer]:
             for output in request.spec.outputs
             if output.name in names
         ]
+    if request.call.request_id:
+        header["id"] = request.call.request_id
     return [write_json(header), *buffers]
 
 
@@ -111,6 +113,8 @@ def encode_plain_json(request: Request) -> bytes:
         document["outputs"] = [{"name": name} for name in names]
     if request.call.parameters:
         document["parameters"] = dict(request.call.parameters)
+    if request.call.request_id:
+        document["id"] = request.call.request_id
     return write_json(document)
 
 
@@ -180,7 +184,8 @@ def render_response(reply: Reply, as_json: bool) -> dict[str, Any]:
             )
         )
     response = {"model_name": reply.model, "model_version": reply.version, "outputs": outputs}
-    return response | ({"parameters": dict(reply.parameters)} if reply.parameters else {})
+    more = {"id": reply.request_id, "parameters": dict(reply.parameters)}
+    return response | {key: value for key, value in more.items() if value}
 
 
 def encode_query(query: Query) -> tuple[str, str, bytes]:

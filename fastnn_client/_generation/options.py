@@ -6,6 +6,7 @@ from numbers import Integral, Real
 from typing import Any, Literal, TypedDict
 
 from fastnn_client._errors import InputError
+from fastnn_client._protocol.arguments import Headers
 from fastnn_client._protocol.call_options import Parameters
 
 Prompt = str | Sequence[Mapping[str, Any]]
@@ -40,6 +41,8 @@ class GenerateOptions(TypedDict, total=False):
         timeout: The longest silence in seconds, in place of the client's.
         parameters: Further options of the backend, such as `lora_name`, and Triton's request
             parameters. An option that is given twice, with two values, is an error.
+        headers: Sent beside the client's.
+        request_id: Triton's id for the request.
     """
 
     image: Any
@@ -60,15 +63,29 @@ class GenerateOptions(TypedDict, total=False):
     inputs: Mapping[str, Any] | None
     timeout: float | None
     parameters: Parameters | None
+    headers: Headers
+    request_id: str | None
 
 
 class SpeakOptions(TypedDict, total=False):
-    """The keywords of `speak`."""
+    """The keywords of `speak`.
+
+    Attributes:
+        sample_rate: The audio's rate, for a model that does not say it.
+        overlap: The seconds by which each chunk repeats the last, which are cross-faded. Left out,
+            the model's config tells.
+        inputs: Further inputs of the model by name, such as a reference voice.
+        timeout: The longest silence in seconds, in place of the client's.
+        headers: Sent beside the client's.
+        request_id: Triton's id for the request.
+    """
 
     sample_rate: int | None
     overlap: float | None
     inputs: Mapping[str, Any] | None
     timeout: float | None
+    headers: Headers
+    request_id: str | None
 
 
 def sampling_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,14 +1,13 @@
 """Checks on the arguments that end up in a message as text."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from numbers import Integral
 from typing import Any
 
 from fastnn_client._errors import InputError
 
-Headers = Mapping[str, str] | Callable[[], Mapping[str, str]] | None
-HeaderList = tuple[tuple[str, str], ...]
+Headers = Mapping[str, str] | Callable[[], Mapping[str, str] | Awaitable[Mapping[str, str]]] | None
 
 _SHORTEST_SECRET = 8  # shorter values, such as a tenant's name, may be words of the message
 _HEADER_NAME = re.compile(r"[0-9a-z_.-]+")
@@ -18,6 +17,13 @@ _OUR_HEADERS = re.compile(
     r"content-(length|type|encoding)|transfer-encoding|accept-encoding|connection|te|expect"
     r"|inference-header-content-length|triton_grpc_error|grpc-.*|.*-bin"
 )
+
+
+class HeaderValues(dict[str, str]):
+    """Headers by their names in lower case. Printing them shows no value."""
+
+    def __repr__(self) -> str:
+        return repr(dict.fromkeys(self, "***"))
 
 
 def check_model_name(name: Any) -> str:
@@ -45,11 +51,8 @@ def check_count(name: str, count: Any, least: int) -> int:
     return int(count)
 
 
-def current_headers(headers: Headers) -> HeaderList:
-    """The headers for one attempt. No error here shows a value, as it may be a secret."""
-    if headers is None:
-        return ()
-    mapping = headers() if callable(headers) else headers
+def check_headers(mapping: Any) -> HeaderValues:
+    """No error here shows a value, as it may be a secret."""
     if not isinstance(mapping, Mapping):
         raise InputError("headers must be a mapping, or a function that returns one")
     for name, value in mapping.items():
@@ -59,12 +62,17 @@ def current_headers(headers: Headers) -> HeaderList:
             raise InputError(f"the header {name!r} is the client's own, and cannot be set")
         if not isinstance(value, str) or not _HEADER_VALUE.fullmatch(value):
             raise InputError(f"the header {name!r} must be a str of printable ASCII on one line")
-    return tuple((name.lower(), value) for name, value in mapping.items())
+    return HeaderValues({name.lower(): value for name, value in mapping.items()})
 
 
-def without_secrets(message: str, headers: HeaderList) -> str:
+def check_header_source(headers: Any) -> Headers:
+    """A function is checked each time that it has been called."""
+    return headers if headers is None or callable(headers) else check_headers(headers) or None
+
+
+def without_secrets(message: str, headers: Mapping[str, str]) -> str:
     """`message` with no header value left in it: some proxies quote the request in an error."""
-    for _, value in headers:
+    for value in headers.values():
         for secret in (value, *re.split(r"[ ;,=]+", value)):
             # A long message is cut, perhaps in the middle of a secret.
             if len(secret) >= _SHORTEST_SECRET and secret[:_SHORTEST_SECRET] in message:

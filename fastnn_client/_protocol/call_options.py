@@ -1,12 +1,14 @@
 """The options of one call. They are checked here, and reach the codecs whole as `Request.call`."""
 
+import itertools
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple, TypedDict
 
 from fastnn_client._errors import InputError
+from fastnn_client._protocol.arguments import Headers, check_header_source
 from fastnn_client._protocol.served_model import ServedModel
 
 Parameter = bool | int | float | str
@@ -23,17 +25,23 @@ class CallOptions(TypedDict, total=False):
         timeout: Seconds, in place of the client's.
         outputs: The outputs to return, in place of all.
         parameters: Triton's request parameters: strings, integers, floats and booleans.
+        headers: Sent beside the client's, and in place of those with the same name.
+        request_id: Triton's id for the request, which its logs and traces show. The pieces of a
+            split batch and the items of a `map` get `ID-0`, `ID-1` and so on.
     """
 
     timeout: float | None
     outputs: Sequence[str] | str | None
     parameters: Parameters | None
+    headers: Headers
+    request_id: str | None
 
 
 class Call(NamedTuple):
     """Checked options. No `outputs` asks for all, and no `version` leaves it to the server.
 
     `weights` is the digest in the version's record, where only that export may answer.
+    `attempts` numbers them for the hooks, once the call has begun.
     """
 
     timeout: float = 60.0
@@ -42,6 +50,16 @@ class Call(NamedTuple):
     version: str = ""
     binary: bool = True
     weights: str = ""
+    headers: Headers = None
+    request_id: str = ""
+    attempts: Iterator[int] | None = None
+
+    def for_item(self, number: int) -> "Call":
+        """The call for one of many items or pieces, with a request id and attempts of its own."""
+        if not self.request_id and self.attempts is None:
+            return self
+        request_id = self.request_id and f"{self.request_id}-{number}"
+        return self._replace(request_id=request_id, attempts=self.attempts and itertools.count(1))
 
     def pinned_to(self, model: ServedModel) -> "Call":
         """This call, which only that version with those weights may answer."""
@@ -75,6 +93,12 @@ def _check_outputs(outputs: Sequence[str] | str) -> tuple[str, ...]:
     return names
 
 
+def _check_request_id(request_id: Any) -> str:
+    if not isinstance(request_id, str) or not request_id.isprintable():
+        raise InputError(f"request_id must be a str on one line, not {request_id!r:.80}")
+    return request_id
+
+
 def _check_parameters(parameters: Any) -> Parameters:
     if not isinstance(parameters, Mapping):
         raise InputError(f"parameters must be a mapping, not {type(parameters).__name__}")
@@ -96,4 +120,6 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "timeout": check_timeout,
     "outputs": _check_outputs,
     "parameters": _check_parameters,
+    "headers": check_header_source,
+    "request_id": _check_request_id,
 }

@@ -1,8 +1,9 @@
-"""Triton's datatypes, and the numpy types that hold them on the wire."""
+"""Triton's datatypes, and the numpy and torch types that hold them."""
 
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -23,6 +24,12 @@ NUMPY_TYPES: dict[str, np.dtype[Any]] = {
     "FP32": np.dtype("<f4"),
     "FP64": np.dtype("<f8"),
     "BYTES": np.dtype(object),
+}
+
+TORCH_TYPES: dict[str, torch.dtype] = {
+    name: torch.bfloat16 if name == "BF16" else getattr(torch, dtype.name)
+    for name, dtype in NUMPY_TYPES.items()
+    if name != "BYTES"
 }
 
 HALF_FLOATS = frozenset({"FP16", "BF16"})

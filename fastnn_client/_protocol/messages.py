@@ -36,6 +36,7 @@ class Request(NamedTuple):
     placed_inputs: Mapping[str, Placement] = NOTHING
     placed_outputs: Mapping[str, Placement] = NOTHING
     trusts_idle_connections: bool = True  # a last chance must not meet one that a proxy dropped
+    headers: Mapping[str, str] = NOTHING  # of this attempt
 
     def with_parameters(self, more: Parameters) -> "Request":
         return self._replace(call=self.call._replace(parameters={**self.call.parameters, **more}))
@@ -53,6 +54,7 @@ class Reply(NamedTuple):
     parameters: Parameters = NOTHING
     binary: bool = True
     spec: ModelSpec | None = None
+    request_id: str = ""
 
 
 class Answer(NamedTuple):
@@ -72,3 +74,4 @@ class Query(NamedTuple):
     method: str
     fields: Mapping[str, Any] = NOTHING
     known: Answer | None = None
+    headers: Mapping[str, str] = NOTHING

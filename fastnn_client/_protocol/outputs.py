@@ -9,7 +9,7 @@ import torch
 
 from fastnn_client._errors import FastNNError
 from fastnn_client._protocol.datatypes import Array
-from fastnn_client._protocol.messages import Reply
+from fastnn_client._protocol.messages import Reply, Tensor
 from fastnn_client._protocol.served_model import (
     VERSION_PARAMETER_PREFIX,
     ServedModel,
@@ -143,6 +143,14 @@ class Outputs(Mapping[str, Any]):
         return f"there is no output {name!r}; the outputs are {', '.join(self._tensors)}"
 
 
+def to_torch(tensor: Tensor) -> Any:
+    """A view of its numbers, or for BYTES its array."""
+    _, datatype, array = tensor
+    if datatype == "BF16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return array if datatype == "BYTES" else torch.from_numpy(array)
+
+
 def outputs_from(
     reply: Reply,
     model: ServedModel | None,
@@ -151,14 +159,7 @@ def outputs_from(
     render: Renderer,
 ) -> Outputs:
     """Wrap a reply's arrays without copying. `names` maps the model's names to the user's."""
-    arrived = {}
-    for name, datatype, array in reply.outputs:
-        value: Any = array
-        if datatype == "BF16":
-            value = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        elif datatype != "BYTES":
-            value = torch.from_numpy(array)
-        arrived[name] = value
+    arrived = {tensor.name: to_torch(tensor) for tensor in reply.outputs}
     outputs = Outputs.__new__(Outputs)
     declared = {mine: arrived.pop(name) for name, mine in names.items() if name in arrived}
     outputs._tensors = declared | arrived if arrived else declared

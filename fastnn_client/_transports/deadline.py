@@ -5,6 +5,8 @@ from collections.abc import Callable
 from time import monotonic
 
 from fastnn_client._errors import FastNNError, RequestTimeout
+from fastnn_client._protocol.arguments import Headers
+from fastnn_client._protocol.call_options import Call
 
 CONNECT_SECONDS = 4.0
 
@@ -78,9 +80,12 @@ class Deadline:
 
     With an `AnswerLog`, waiting behind the client's own requests does not count: the clock starts
     again whenever one that was ahead is answered. A server that is silent moves no deadline.
+
+    Attributes:
+        headers: The call's own, for what has to be asked of the server on the call's behalf.
     """
 
-    __slots__ = ("_answers", "_began", "cancellation", "ends", "seconds")
+    __slots__ = ("_answers", "_began", "cancellation", "ends", "headers", "seconds")
 
     def __init__(
         self,
@@ -91,6 +96,15 @@ class Deadline:
         self.seconds, self.cancellation, self._answers = seconds, cancellation, answers
         self._began = monotonic()
         self.ends = self._began + seconds
+        self.headers: Headers = None
+
+    @classmethod
+    def of(cls, call: Call, cancellation: Cancellation | None = None) -> "Deadline":
+        return cls(call.timeout, cancellation).sending(call.headers)
+
+    def sending(self, headers: Headers) -> "Deadline":
+        self.headers = headers
+        return self
 
     @property
     def movable(self) -> bool:
@@ -129,7 +143,7 @@ class Deadline:
     def within(self, seconds: float) -> "Deadline":
         """A deadline for one step: `seconds` from now, unless this one comes first."""
         is_first = self.ends - monotonic() <= seconds and self.left() <= seconds
-        return self if is_first else Deadline(seconds, self.cancellation)
+        return self if is_first else Deadline(seconds, self.cancellation).sending(self.headers)
 
     def under(
         self, cancellation: Cancellation | None, answers: AnswerLog | None = None
@@ -137,4 +151,4 @@ class Deadline:
         """The same deadline, for a call that `cancellation` interrupts and `answers` may move."""
         deadline = Deadline(self.seconds, cancellation, answers or self._answers)
         deadline._began, deadline.ends = self._began, self.ends
-        return deadline
+        return deadline.sending(self.headers)

@@ -1,9 +1,11 @@
 """The gRPC transport."""
 
+from collections.abc import Mapping
+
 from fastnn_client._codecs import grpc as codec
 from fastnn_client._codecs.statuses import grpc_error
 from fastnn_client._errors import FastNNError, RequestTimeout, ServerError, TransportError
-from fastnn_client._protocol.arguments import HeaderList, Headers, current_headers, without_secrets
+from fastnn_client._protocol.arguments import without_secrets
 from fastnn_client._protocol.endpoint import Endpoint
 from fastnn_client._protocol.messages import Answer, Query, Reply, Request
 from fastnn_client._transports.deadline import Deadline
@@ -17,9 +19,8 @@ _GRACE_AFTER_FINAL = 2.0
 
 
 class GrpcTransport:
-    def __init__(self, endpoint: Endpoint, headers: Headers, blocks: bool) -> None:
+    def __init__(self, endpoint: Endpoint, blocks: bool) -> None:
         self._server = str(endpoint)
-        self._headers = headers
         self._channel = Channel(endpoint, blocks)
         self._service = self._channel.service
 
@@ -28,17 +29,19 @@ class GrpcTransport:
         return self._channel.connects.value
 
     async def infer(self, request: Request, deadline: Deadline) -> Reply:
-        message = await self._call("ModelInfer", self._encode(request), deadline)
+        message = await self._call("ModelInfer", self._encode(request), request.headers, deadline)
         return codec.decode_reply(message, request.placed_outputs)
 
     async def stream(self, request: Request, deadline: Deadline) -> "_Responses":
         body = self._encode(request.with_parameters({"triton_enable_empty_final_response": True}))
-        headers = current_headers(self._headers)
-        messages = self._channel.open(self._service + "ModelStreamInfer", body, headers, deadline)
+        path, headers = self._service + "ModelStreamInfer", request.headers
+        messages = self._channel.open(path, body, tuple(headers.items()), deadline)
         return _Responses(messages, self._server, headers)
 
     async def ask(self, query: Query, deadline: Deadline) -> Answer:
-        message = await self._call(query.method, [codec.encode_query(query)], deadline)
+        message = await self._call(
+            query.method, [codec.encode_query(query)], query.headers, deadline
+        )
         return codec.decode_answer(query, message)
 
     async def close(self) -> None:
@@ -49,10 +52,13 @@ class GrpcTransport:
             self._channel.keeps_idle_connection = True
         return codec.encode_request(request)
 
-    async def _call(self, method: str, body: Body, deadline: Deadline) -> bytes:
-        headers = current_headers(self._headers)
+    async def _call(
+        self, method: str, body: Body, headers: Mapping[str, str], deadline: Deadline
+    ) -> bytes:
         try:
-            return await self._channel.call(self._service + method, body, headers, deadline)
+            return await self._channel.call(
+                self._service + method, body, tuple(headers.items()), deadline
+            )
         except (CallFailed, TransportError) as error:
             raise _translated(error, self._server, headers, deadline) from None
 
@@ -60,7 +66,7 @@ class GrpcTransport:
 class _Responses:
     """The replies of one call. The final flag or the call's own end finishes them."""
 
-    def __init__(self, messages: Messages, server: str, headers: HeaderList) -> None:
+    def __init__(self, messages: Messages, server: str, headers: Mapping[str, str]) -> None:
         self._messages, self._server, self._headers = messages, server, headers
         self._saw_final = False
         self._grace = GRACE_SECONDS
@@ -88,7 +94,7 @@ class _Responses:
 
 
 def _translated(
-    error: CallFailed | TransportError, server: str, headers: HeaderList, deadline: Deadline
+    error: CallFailed | TransportError, server: str, headers: Mapping[str, str], deadline: Deadline
 ) -> FastNNError:
     if isinstance(error, RequestTimeout):
         return error

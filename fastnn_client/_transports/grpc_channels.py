@@ -15,11 +15,10 @@ import grpc
 
 from fastnn_client._errors import TransportError
 from fastnn_client._protocol import limits
-from fastnn_client._protocol.arguments import HeaderList
 from fastnn_client._protocol.endpoint import Endpoint
 from fastnn_client._transports.deadline import CONNECT_SECONDS, Deadline
 from fastnn_client._transports.grpc_calls import GRACE_SECONDS, Call, CallFailed
-from fastnn_client._transports.grpc_connections import Body, Connection, Count
+from fastnn_client._transports.grpc_connections import Body, Connection, Count, HeaderList
 from fastnn_client._transports.grpc_monitor import monitor
 from fastnn_client._transports.sockets import ssl_context
 

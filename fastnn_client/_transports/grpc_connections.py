@@ -12,11 +12,11 @@ import grpc
 
 from fastnn_client._codecs.tensors import Buffer
 from fastnn_client._errors import TransportError
-from fastnn_client._protocol.arguments import HeaderList
 from fastnn_client._transports.grpc_calls import GRACE_SECONDS, Call, CallFailed
 from fastnn_client._transports.grpc_monitor import in_background, monitor
 
 Body = list[Buffer]  # a message's parts
+HeaderList = tuple[tuple[str, str], ...]
 
 _READY = grpc.ChannelConnectivity.READY.value[0]
 _LINGER_SECONDS = 0.05

@@ -2,6 +2,7 @@
 
 import ssl
 from collections import deque
+from collections.abc import Mapping
 from types import TracebackType
 
 from fastnn_client._codecs import events, http
@@ -16,7 +17,7 @@ from fastnn_client._errors import (
     Unavailable,
 )
 from fastnn_client._protocol import limits
-from fastnn_client._protocol.arguments import HeaderList, Headers, current_headers, without_secrets
+from fastnn_client._protocol.arguments import without_secrets
 from fastnn_client._protocol.endpoint import Endpoint
 from fastnn_client._protocol.messages import Answer, Query, Reply, Request
 from fastnn_client._transports.deadline import Deadline
@@ -28,10 +29,9 @@ _JOINED_BYTES = 2**17  # below this, a copy is cheaper than another packet
 
 
 class HttpTransport:
-    def __init__(self, endpoint: Endpoint, headers: Headers, blocks: bool) -> None:
+    def __init__(self, endpoint: Endpoint, blocks: bool) -> None:
         self.endpoint = endpoint
         self.pool = ConnectionPool(endpoint, blocks)
-        self._headers = headers
         self._takes_binary: bool | None = None
 
     @property
@@ -44,14 +44,14 @@ class HttpTransport:
         if not request.trusts_idle_connections:
             self.pool.discard_idle()
         # Only Triton has configs, and it always takes binary tensors.
-        if request.spec.config_known or await self._has_binary_extension(deadline):
+        if request.spec.config_known or await self._has_binary_extension(request, deadline):
             body = http.encode_request(request)
             lines = f"Inference-Header-Content-Length: {len(body[0])}\r\n"
         else:
             request = request._replace(call=request.call._replace(binary=False))
             body, lines = [http.encode_plain_json(request)], ""
         path = http.model_path(request.spec.name, request.call.version) + "/infer"
-        with await self._send("POST", path, lines, body, deadline) as response:
+        with await self._send("POST", path, request.headers, lines, body, deadline) as response:
             await response.read_head(deadline)
             await _raise_for_status(response, deadline)
             return await _read_reply(response, request, deadline)
@@ -61,7 +61,7 @@ class HttpTransport:
             self.pool.discard_idle()
         body = events.encode_request(request)
         path = http.model_path(request.spec.name, request.call.version) + "/generate_stream"
-        exchange = await self._send("POST", path, "", [body], deadline)
+        exchange = await self._send("POST", path, request.headers, "", [body], deadline)
         return _Events(exchange, events.EventDecoder(request))
 
     async def ask(self, query: Query, deadline: Deadline) -> Answer:
@@ -72,17 +72,19 @@ class HttpTransport:
 
     async def _ask(self, query: Query, deadline: Deadline, *, is_urgent: bool) -> Answer:
         verb, path, body = http.encode_query(query)
-        with await self._send(verb, path, "", [body], deadline, is_urgent=is_urgent) as response:
+        sending = self._send(verb, path, query.headers, "", [body], deadline, is_urgent=is_urgent)
+        with await sending as response:
             await response.read_head(deadline)
             answer = await response.read_rest(limits.DOCUMENT_BYTES, deadline)
             if not http.is_answer(query, response.status):
                 raise _error_of(response, answer)
             return http.decode_answer(query, response.status, answer)
 
-    async def _has_binary_extension(self, deadline: Deadline) -> bool:
+    async def _has_binary_extension(self, request: Request, deadline: Deadline) -> bool:
         if self._takes_binary is None:
             try:
-                server = await self._ask(Query("ServerMetadata"), deadline, is_urgent=False)
+                query = Query("ServerMetadata", headers=request.headers)
+                server = await self._ask(query, deadline, is_urgent=False)
                 self._takes_binary = http.takes_binary(server.plain)
             except Unavailable:
                 raise
@@ -94,17 +96,17 @@ class HttpTransport:
         self,
         verb: str,
         path: str,
+        headers: Mapping[str, str],
         lines: str,
         body: list[Buffer],
         deadline: Deadline,
         *,
         is_urgent: bool = False,
     ) -> "_Exchange":
-        headers = current_headers(self._headers)
         size = sum(map(len, body))
-        if not headers or "host" not in dict(headers):
+        if "host" not in headers:
             lines += f"Host: {self.endpoint.address}\r\n"
-        for name, value in headers:
+        for name, value in headers.items():
             lines += f"{name}: {value}\r\n"
         kind = "application/octet-stream" if len(body) > 1 else "application/json"
         head = (
@@ -138,7 +140,7 @@ class _Exchange:
         transport: HttpTransport,
         lease: Lease,
         socket: Socket,
-        headers: HeaderList,
+        headers: Mapping[str, str],
         deadline: Deadline,
     ) -> None:
         self.response = Response(socket)

@@ -1,4 +1,4 @@
-"""What the HTTP and gRPC transports do. The shared memory transport wraps either."""
+"""What the HTTP and gRPC transports do. Those for attempts and shared memory wrap either."""
 
 from typing import Protocol
 

@@ -6,7 +6,6 @@ import ssl
 from dataclasses import replace
 
 from fastnn_client._errors import ConnectError, RequestTimeout
-from fastnn_client._protocol.arguments import Headers
 from fastnn_client._protocol.endpoint import Endpoint
 from fastnn_client._protocol.outputs import Renderer
 from fastnn_client._transports.deadline import CONNECT_SECONDS, Deadline
@@ -25,15 +24,15 @@ _ASKS_FOR_TLS = re.compile(
 )
 
 
-def open_transport(endpoint: Endpoint, headers: Headers, io: IOMode) -> Transport:
+def open_transport(endpoint: Endpoint, io: IOMode) -> Transport:
     """Each protocol's libraries load only when it is first used."""
     if endpoint.protocol == "grpc":
         from fastnn_client._transports.grpc import GrpcTransport
 
-        return GrpcTransport(endpoint, headers, io.blocks)
+        return GrpcTransport(endpoint, io.blocks)
     from fastnn_client._transports.http import HttpTransport
 
-    return HttpTransport(endpoint, headers, io.blocks)
+    return HttpTransport(endpoint, io.blocks)
 
 
 def response_renderer(endpoint: Endpoint) -> Renderer:

@@ -85,7 +85,7 @@ class Replica:
         self.failure: FastNNError | None = None
         self.backoff_ends = self.retry_after_ends = self.answered_at = 0.0
         (self._name, self._version), self._is_alone = model, is_alone
-        self._needs_greeting = endpoint.protocol is None or (has_headers and not endpoint.tls)
+        self._has_headers, self._was_greeted = has_headers, False
         self._failures = 0
         self._was_reached = self._is_confirming = False
         self._doubts = 0
@@ -96,10 +96,11 @@ class Replica:
         self._opening = threading.Lock()
 
     async def reach(self, deadline: Deadline) -> Transport:
-        if self._needs_greeting:
+        sends_in_clear = (self._has_headers or deadline.headers) and not self.endpoint.tls
+        if not self._was_greeted and (self.endpoint.protocol is None or sends_in_clear):
             greet = partial(find_protocol, self.endpoint, self._io, deadline)
             protocol = await self._io.share(self, greet, deadline)
-            self.endpoint, self._needs_greeting = replace(self.endpoint, protocol=protocol), False
+            self.endpoint, self._was_greeted = replace(self.endpoint, protocol=protocol), True
         with self._opening:
             if self._transport is None:
                 self._transport = self._open(self.endpoint)
@@ -179,7 +180,9 @@ class Replica:
             self._is_confirming = False
 
     async def _infer(self, request: Request, deadline: Deadline) -> Reply:
-        transport = self._transport or await self.reach(deadline)
+        transport = self._transport
+        if transport is None or request.call.headers:
+            transport = await self.reach(deadline.sending(request.call.headers))
         if not request.spec.decoupled:
             try:
                 return await transport.infer(request, deadline)
@@ -201,7 +204,8 @@ class Replica:
 
     async def stream(self, request: Request, deadline: Deadline) -> Replies:
         """One attempt that expects any number of responses."""
-        return await (await self.reach(deadline)).stream(request, deadline)
+        transport = await self.reach(deadline.sending(request.call.headers))
+        return await transport.stream(request, deadline)
 
     async def ask(self, query: Query, deadline: Deadline) -> Answer:
         """One call to the control plane. Before the first answer, a failure is diagnosed."""

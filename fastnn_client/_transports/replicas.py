@@ -19,6 +19,7 @@ from fastnn_client._errors import (
     TransportError,
     Unavailable,
 )
+from fastnn_client._protocol.arguments import Headers
 from fastnn_client._protocol.endpoint import Endpoint
 from fastnn_client._protocol.spec import ModelSpec
 from fastnn_client._transports.deadline import CONNECT_SECONDS, Cancellation, Deadline
@@ -116,7 +117,8 @@ class Replicas:
             for failed in due:
                 failed.backoff_ends = now + CONNECT_SECONDS  # one check at a time
         for failed in due:
-            self._io.spawn(partial(self._check_in_background, failed, spec), self._closing)
+            check = partial(self._check_in_background, failed, spec, deadline.headers)
+            self._io.spawn(check, self._closing)
         return replica
 
     def release(self, replica: Replica, error: BaseException | None = None) -> None:
@@ -188,10 +190,11 @@ class Replicas:
         self._mark_healthy(replica)
 
     async def _check_in_background(
-        self, replica: Replica, spec: ModelSpec, cancellation: Cancellation | None
+        self, replica: Replica, spec: ModelSpec, headers: Headers, cancellation: Cancellation | None
     ) -> None:
+        deadline = Deadline(CONNECT_SECONDS, cancellation).sending(headers)
         try:
-            await self._check(replica, spec, "", Deadline(CONNECT_SECONDS, cancellation), 1)
+            await self._check(replica, spec, "", deadline, 1)
         except _REPLICA_FAULTS:
             pass  # it is backed off again
         except FastNNError as error:  # another signature, or credentials that it refuses

@@ -5,12 +5,14 @@ import contextlib
 import copy
 import threading
 import time
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, Protocol, TypeVar
 
-from fastnn_client._errors import FastNNError, RequestTimeout
+from fastnn_client._errors import AccessDenied, FastNNError, RequestTimeout
 from fastnn_client._transports.deadline import Cancellation, Deadline
 from fastnn_client._transports.worker_pools import (
     Job,
@@ -43,6 +45,9 @@ class IOMode(Protocol):
 
     async def share(self, key: Hashable, work: _Work[_Result], deadline: Deadline) -> _Result:
         """The result of `work`, or of the same work if it is already under way."""
+
+    async def finish(self, users_own: Awaitable[_Result], deadline: Deadline) -> _Result:
+        """The result of an `async` function of the user's."""
 
 
 class BlockingIO:
@@ -84,6 +89,11 @@ class BlockingIO:
     async def share(self, key: Hashable, work: _Work[_Result], deadline: Deadline) -> _Result:
         return await work()  # threads are too few for their repeats to matter
 
+    async def finish(self, users_own: Awaitable[_Result], deadline: Deadline) -> _Result:
+        with ThreadPoolExecutor(1) as thread:  # this one may be running a loop already
+            running = thread.submit(copy_context().run, asyncio.run, _in_time(users_own, deadline))
+            return running.result()
+
 
 class AsyncIO:
     """For one event loop."""
@@ -124,7 +134,7 @@ class AsyncIO:
         try:
             result = await work()
         except FastNNError as error:
-            if not isinstance(error, RequestTimeout):
+            if not isinstance(error, RequestTimeout | AccessDenied):
                 outcome.set_result(copy.copy(error))
             raise
         else:
@@ -132,7 +142,10 @@ class AsyncIO:
             return result
         finally:
             del self._under_way[key]
-            outcome.cancel()  # after this caller's own timeout or cancellation, the next takes over
+            outcome.cancel()  # after a failure that was this caller's own, the next takes over
+
+    async def finish(self, users_own: Awaitable[_Result], deadline: Deadline) -> _Result:
+        return await _in_time(users_own, deadline)
 
     def _cancel(self, task: asyncio.Task[None]) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
@@ -178,6 +191,16 @@ class Mailbox(Generic[_Result]):
         finally:
             self._wake_task = None
             timer.cancel()
+
+
+async def _in_time(work: Awaitable[_Result], deadline: Deadline) -> _Result:
+    task = asyncio.ensure_future(work)
+    try:
+        while not task.done():  # not wait_for, which before Python 3.12 can swallow a cancellation
+            await asyncio.wait([task], timeout=deadline.remaining())
+        return task.result()
+    finally:
+        task.cancel()
 
 
 def _resolve(future: "asyncio.Future[None]") -> None:

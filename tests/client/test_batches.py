@@ -2,6 +2,7 @@ import dataclasses
 from collections import UserDict, namedtuple
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from client.driving import executions
@@ -50,6 +51,18 @@ def test_every_container_binds(connect, zoo, batch):
     assert list(out) == ["ids_out", "text_out"]
     assert out.ids_out.tolist() == IDS
     assert out["text_out"].tolist() == [[b"a"], [b"b"]]
+
+
+def test_a_data_frame_is_bound_by_its_columns(connect, zoo):
+    frame = pd.DataFrame({"label": [0, 1], "text": ["a", "b"], "ids": IDS}, index=[7, 3])
+    client = connect(zoo, "mixed")
+    for out in (client.request(frame), *client.map([frame])):
+        assert (out.ids_out.tolist(), out.text_out.tolist()) == (IDS, [[b"a"], [b"b"]])
+    assert client.request(frame.assign(ids=[5, 6])).ids_out.tolist() == [[5], [6]]
+    with pytest.raises(InputError, match="no value for ids.*the keys label, text"):
+        client.request(frame.drop(columns="ids"))
+    features = pd.DataFrame(IDS, columns=["a", "b", "c"])  # none of them names the one input
+    assert connect(zoo, "rows").request(features).x_out.tolist() == IDS
 
 
 @pytest.mark.parametrize("given", ["first", "middle", "last"])

@@ -243,6 +243,8 @@ def test_nor_to_one_that_only_hangs_up_on_plain_text(connect, guarded):
     url = guarded.grpc_url.replace("grpc", connect.protocol)
     with pytest.raises(ConnectError, match="asks for TLS"):
         connect(url, "rows", headers=headers).describe()
+    with pytest.raises(ConnectError, match="asks for TLS"):
+        connect(url, "rows").request([[[1]]], headers=headers)
 
 
 def test_a_secret_that_a_server_quotes_is_masked(scripted_http, scripted_grpc):
@@ -257,3 +259,10 @@ def test_a_secret_that_a_server_quotes_is_masked(scripted_http, scripted_grpc):
         with client, pytest.raises(ServerError, match=r"\*\*\*") as caught:
             client.request([[1]])
         assert "hunter2" not in str(caught.value)
+
+
+def test_a_calls_own_headers_are_enough_and_stay_with_it(connect, guarded):
+    client = connect(guarded.http_url, "rows", headers={"key": "wrong"})
+    assert int(client.request([[[1]]], headers={"Key": SECRET}).x_out) == 1
+    with pytest.raises(AccessDenied):
+        client.request([[[1]]])

@@ -77,6 +77,7 @@ def write_zoo(repository):
         max_batch_size=4,
     )
     write_echo(repository, "flat", ["x FP32 -1 2"], ["parameters BYTES 1"])
+    write_echo(repository, "named", ["x INT32 1"], ["request_id BYTES 1"], max_batch_size=4)
     write_echo(repository, "texts", ["any? BYTES -1", "two? BYTES 2"], max_batch_size=4)
     write_ticker(repository)
     write_accumulator(repository)

@@ -33,6 +33,9 @@ class TritonPythonModel:
         if "version" in self.outputs:
             rows = request.inputs()[0].shape()[0]
             tensors.append(pb_utils.Tensor("version", np.full((rows, 1), self.version, np.int32)))
+        if "request_id" in self.outputs:
+            ids = np.full((request.inputs()[0].shape()[0], 1), request.request_id(), object)
+            tensors.append(pb_utils.Tensor("request_id", ids))
         if "parameters" in self.outputs:
             tensors.append(pb_utils.Tensor("parameters", np.array([request.parameters()], object)))
         return pb_utils.InferenceResponse(tensors)

@@ -19,6 +19,8 @@ class TritonPythonModel:
         for request in requests:
             first = pb_utils.get_input_tensor_by_name(request, "first").as_numpy().copy()
             plan = json.loads(request.parameters())
+            if plan.get("request_id", request.request_id()) != request.request_id():
+                plan["ending"] = "final error"
             arguments = (request.get_response_sender(), first, plan)
             threading.Thread(target=self.run, args=arguments, daemon=True).start()
 
