@@ -40,8 +40,7 @@ _OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 8 * 2**20),
     ("grpc.http2.max_frame_size", 4 * 2**20),
-    # Find a restarted server quickly, and never inherit another client's backoff.
-    ("grpc.use_local_subchannel_pool", 1),
+    # Find a restarted server quickly.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.min_reconnect_backoff_ms", int(CONNECT_SECONDS * 1000)),  # in fact the time to connect
@@ -158,13 +157,15 @@ class Channel:
         return Connection(self._connect, self.service + "ServerLive", self.connects, old)
 
 
-def _connector(endpoint: Endpoint) -> Callable[[], Any]:
+def _connector(endpoint: Endpoint) -> Callable[[str], Any]:
+    """What makes a channel. Only channels of one name share a socket, and its backoff."""
     target, options, tls = f"dns:///{endpoint.address}", _OPTIONS, endpoint.tls
     if tls is None:
-        return partial(grpc.insecure_channel, target, options)
+        return lambda name: grpc.insecure_channel(target, [*options, ("fastnn.name", name)])
     if tls.server_name:
         options = [*options, ("grpc.ssl_target_name_override", tls.server_name)]
     ssl_context(tls)  # gRPC would only log a bad file
     paths = (tls.ca, tls.key or tls.cert, tls.cert)
     files = [None if path is None else Path(path).read_bytes() for path in paths]
-    return partial(grpc.secure_channel, target, grpc.ssl_channel_credentials(*files), options)
+    credentials = grpc.ssl_channel_credentials(*files)
+    return lambda name: grpc.secure_channel(target, credentials, [*options, ("fastnn.name", name)])

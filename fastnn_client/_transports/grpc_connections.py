@@ -1,6 +1,7 @@
 """One grpcio channel: starting calls on it, cancelling abandoned ones, and noticing silence."""
 
 import contextlib
+import secrets
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -36,7 +37,7 @@ class Count:
 class Connection:
     def __init__(
         self,
-        connect: Callable[[], Any],
+        connect: Callable[[str], Any],
         probe_path: str,
         connects: Count,
         replaced: "Connection | None",
@@ -47,7 +48,8 @@ class Connection:
         self._connect, self._probe_path, self._connects = connect, probe_path, connects
         self._probe_seconds: float = replaced._probe_seconds if replaced else _PROBE_SECONDS
         monitor.wait_out_fork()
-        self._channel = connect()
+        self._channel, self._witness = connect(name := secrets.token_hex(8)), connect(name)
+        self._count_reconnect()
         self._methods: dict[str, Any] = {}
         self._headers: HeaderList = ()
         self._probe_at: float | None = None
@@ -111,7 +113,7 @@ class Connection:
         self.ending = reason
         if not self.calls and not may_be_locked:
             monitor.connections.discard(self)
-            self._channel.close()
+            self._close_channels()
             return
         for call in self.calls.copy():
             call.abandon(reason, GRACE_SECONDS)
@@ -122,7 +124,7 @@ class Connection:
         if self.ending:
             if self._close_at is not None and now >= self._close_at:
                 monitor.connections.discard(self)
-                in_background(self._channel.close)  # which never returns if the lock was left held
+                in_background(self._close_channels)  # which never returns if a lock was left held
             return self._close_at
         for call in self.calls.copy():
             if call.cancel_at is not None and now >= call.cancel_at and (rpc := call.rpc):
@@ -135,13 +137,23 @@ class Connection:
     def _cancel_times(self) -> list[float]:
         return [call.cancel_at for call in self.calls.copy() if call.cancel_at is not None]
 
-    def _count_connect(self) -> None:
-        """grpcio reconnects without a word, and its public way to tell polls on a thread."""
-        if self._channel._channel.check_connectivity_state(False) != _READY:
+    def _close_channels(self) -> None:
+        self._channel.close()
+        self._witness.close()
+
+    def _count_reconnect(self) -> None:
+        """Call it before an answer is passed on, as grpcio reconnects without a word.
+
+        The witness shares the channel's socket and makes no calls. So once that socket has been
+        lost, it stays idle until it is asked here to connect.
+        """
+        with contextlib.suppress(ValueError):  # closed meanwhile
+            if self._witness._channel.check_connectivity_state(False) == _READY:
+                return
             self._connects.value += 1
+            self._witness._channel.check_connectivity_state(True)
 
     def _unary(self, path: str) -> Any:
-        self._count_connect()
         if path not in self._methods:
             self._methods[path] = self._channel.unary_unary(path)
         return self._methods[path]
@@ -165,6 +177,7 @@ class Connection:
 
     def _succeeded(self) -> None:
         self._probe_seconds = _PROBE_SECONDS
+        self._count_reconnect()
         self._heard()
 
     def _failure(self, error: Exception) -> Exception:
@@ -197,11 +210,12 @@ class Connection:
     def _read(self, call: Call, path: str, body: Body, headers: HeaderList, unary: bool) -> None:
         last: bytes | Exception | None = None
         try:
-            self._count_connect()
             call.rpc = rpc = self._channel.unary_stream(path)(b"".join(body), None, headers)
             if unary:
                 last = b"".join(rpc)
             for message in rpc:
+                if call.size:  # the first
+                    self._count_reconnect()
                 call.size, call.is_inside_grpc = 0, False
                 self._heard()
                 call.deliver_when_there_is_room(message)
@@ -224,7 +238,7 @@ class Connection:
             if len(calls) >= _FEWEST_STREAMS:
                 return
             if not self._answers(self._channel, self._probe_seconds + sending):
-                with self._connect() as fresh:
+                with self._connect(secrets.token_hex(8)) as fresh:
                     if not self._answers(fresh, _PROBE_SECONDS, grpc.StatusCode.UNAVAILABLE):
                         return  # the server itself is frozen or away
                 if self._probe_at == due and not self._answers(self._channel, _SECONDS_TO_CONFIRM):

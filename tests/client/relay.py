@@ -16,7 +16,7 @@ class Relay:
         self._upstream = "127.0.0.1", int(address.rpartition(":")[2])
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"{scheme}://127.0.0.1:{self._listener.getsockname()[1]}"
-        self.is_down = False
+        self.is_down, self.connections = False, 0
         self._open: set[socket.socket] = set()
         self._silent: set[socket.socket] = set()
         threading.Thread(target=self._accept, daemon=True).start()
@@ -46,6 +46,7 @@ class Relay:
         with contextlib.suppress(OSError):
             while True:
                 near, _ = self._listener.accept()
+                self.connections += 1
                 threading.Thread(target=self._serve, args=(near,), daemon=True).start()
 
     def _serve(self, near: socket.socket) -> None:

@@ -166,6 +166,13 @@ def test_ctrl_c_that_leaves_grpcs_lock_held_stops_nothing(zoo):
     held[0].release()
 
 
+def test_a_grpc_client_has_one_socket_of_its_own(connectors, proxy_to):
+    proxy = proxy_to(connectors[1])
+    for count in (1, 2):
+        assert answer(connectors[1](proxy.url, "rows"), 1) == 1
+        assert proxy.connections == count
+
+
 def test_the_private_names_of_grpcio_that_the_client_uses_still_work(zoo):
     options = [("SingleThreadedUnaryStream", 1)]
     with grpc.insecure_channel(zoo.grpc_url.partition("://")[2], options) as channel:
