@@ -185,6 +185,7 @@ class Connection:
             return TransportError(self.ending or str(error))
         failure = CallFailed(error)
         if failure.code not in ("CANCELLED", "DEADLINE_EXCEEDED"):
+            self._count_reconnect()
             self._heard()
         return failure
 
