@@ -196,9 +196,7 @@ class _InProcess:
     def _replies(self, request: Request) -> Iterator[Reply]:
         spec = self._spec
         try:
-            given = self._run(
-                {t.name: to_torch(t._replace(array=t.array.copy())) for t in request.inputs}
-            )
+            given = self._run({t.name: to_torch(t, copy=True) for t in request.inputs})
             for result in given if spec.decoupled else [given]:
                 yield Reply(
                     spec.name, request.call.version or spec.versions[-1], self._outputs(result)

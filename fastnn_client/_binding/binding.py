@@ -8,6 +8,7 @@ import torch
 
 from fastnn_client._binding.arrays import to_array
 from fastnn_client._binding.containers import is_data_frame, unpack
+from fastnn_client._binding.devices import cast_on_device, finish_copies, lies_on
 from fastnn_client._binding.shape_fitting import Shape, fit_shapes, fits, reshape
 from fastnn_client._errors import InputError
 from fastnn_client._protocol.messages import Reply, Tensor
@@ -32,7 +33,9 @@ class Bound(NamedTuple):
 class Binder:
     """All that can be worked out once for a signature and the user's names for its tensors."""
 
-    def __init__(self, model: ServedModel) -> None:
+    def __init__(self, model: ServedModel, gpu: torch.device | None) -> None:
+        """Tensors on `gpu` are left there, as the server can read them there."""
+        self._gpu = gpu
         self.spec = spec = model.spec
         input_names, output_names = model.input_names, model.output_names
         self._by_key = {declared.name: declared for declared in spec.inputs}
@@ -66,7 +69,7 @@ class Binder:
         names, tensors, given = [], [], []
         for declared in self.spec.inputs:
             if declared.name in chosen:
-                tensor = _convert(declared, chosen[declared.name])
+                tensor = _convert(declared, chosen[declared.name], self._gpu)
                 if by_columns and tensor.array.ndim == 1 < len(declared.shape):
                     tensor = tensor._replace(array=tensor.array[:, None])  # rows, and never one row
                 names.append(declared.name)
@@ -185,7 +188,11 @@ class Binder:
         return f"model {self.spec.name!r} takes {', '.join(map(str, self.spec.inputs))}"
 
 
-def _convert(declared: TensorSpec, value: Any) -> Tensor:
+def _convert(declared: TensorSpec, value: Any, gpu: torch.device | None) -> Tensor:
+    stays = gpu is not None and lies_on(value, gpu)
+    if stays and (cast := cast_on_device(value, declared.datatype)) is not None:
+        finish_copies(cast.device)
+        return Tensor(declared.name, declared.datatype, cast)
     try:
         array = to_array(value, declared.datatype)
         if (

@@ -1,12 +1,14 @@
 """Cutting a batch into requests that the server accepts, and joining their replies."""
 
 import numpy as np
+import torch
 
 from fastnn_client._binding.binding import Bound
 from fastnn_client._errors import InputError
 from fastnn_client._protocol import limits
 from fastnn_client._protocol.datatypes import NUMPY_TYPES, Array
 from fastnn_client._protocol.messages import Reply, Tensor
+from fastnn_client._protocol.outputs import to_torch
 from fastnn_client._protocol.spec import ModelSpec
 
 _HEADER_ROOM = 2**16
@@ -61,7 +63,7 @@ def join(replies: list[Reply], pieces: list[tuple[Tensor, ...]]) -> Reply:
                     f"the batch was split, and output {name!r} cannot be joined: a piece gave "
                     f"{list(got.array.shape)} where {list(wanted)} was needed. {advice}"
                 )
-        joined.append(Tensor(name, datatype, np.concatenate([f[name].array for f in found])))
+        joined.append(Tensor(name, datatype, _concatenate([f[name] for f in found])))
     return first._replace(outputs=tuple(joined))
 
 
@@ -89,10 +91,17 @@ def without_batch_axis(reply: Reply, spec: ModelSpec) -> Reply:
 
 
 def wire_size(tensor: Tensor) -> int:
-    array = tensor.array
+    array: Array = tensor.array
     if tensor.datatype == "BYTES":
         return _LENGTH_PREFIX * array.size + sum(map(len, array.ravel().tolist()))
     return array.nbytes
+
+
+def _concatenate(tensors: list[Tensor]) -> Array | torch.Tensor:
+    gpu = next((t.array.device for t in tensors if isinstance(t.array, torch.Tensor)), None)
+    if gpu is None:
+        return np.concatenate([tensor.array for tensor in tensors])
+    return torch.cat([to_torch(tensor).to(gpu) for tensor in tensors])
 
 
 def _row_sizes(tensor: Tensor) -> Array:

@@ -68,7 +68,8 @@ class AsyncFastNNClient(BaseClient):
     ) -> asyncio.Task[Outputs]:
         """Start a request as a task. `callback(result, error)` is called exactly once."""
         self._session().check_open()
-        task = asyncio.ensure_future(self._request(snapshot(batch), self._call(options)))
+        kept = self._session().snapshot(batch)
+        task = asyncio.ensure_future(self._request(kept, self._call(options)))
 
         def finish(done: asyncio.Task[Outputs]) -> None:
             _submitted.discard(done)

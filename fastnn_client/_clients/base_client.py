@@ -1,6 +1,7 @@
 """What the two clients share: their arguments, their attributes and their life across processes."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib import import_module
@@ -46,7 +47,7 @@ class BaseClient:
         input_names: Mapping[str, str] | None = None,
         output_names: Mapping[str, str] | None = None,
         device: torch.device | str | int | None = None,
-        shared_memory: bool = False,
+        shared_memory: bool | str = False,
         hooks: Hooks | None = None,
     ) -> None:
         """Check the arguments. The server is first contacted when it is first needed.
@@ -66,12 +67,18 @@ class BaseClient:
             output_names: Your names for outputs, mapped to the model's.
             device: Where outputs go. Left out, they stay on the CPU.
             shared_memory: Pass tensors through system shared memory, if the server can attach.
+                `"cuda"` passes them on the GPU that is `device`, and `"cuda:1"` gives that GPU's
+                number on the server, where it has another.
             hooks: `{"request": [...], "response": [...]}`: functions that are called before each
                 attempt with a `RequestEvent`, and after it with a `ResponseEvent`.
         """
         urls: list[Any] = list(url) if isinstance(url, list | tuple) else [url]
         if not urls:
             raise InputError("url is an empty list")
+        if isinstance(shared_memory, str) and not re.fullmatch(
+            r"cuda(:[0-9]{1,3})?", shared_memory
+        ):
+            raise InputError(f'shared_memory is True, False or "cuda", not {shared_memory!r}')
         settings = Settings(
             endpoints=tuple(parse_endpoint(one, client_type, tls) for one in urls),
             model_name=arguments.check_model_name(model_name),

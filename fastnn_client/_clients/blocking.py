@@ -77,7 +77,8 @@ class FastNNClient(BaseClient):
                 After `cancel()` the error is a `concurrent.futures.CancelledError`.
             **options: `timeout`, `outputs` and `parameters`.
         """
-        call, kept, cancellation = self._call(options), snapshot(batch), Cancellation()
+        call, cancellation = self._call(options), Cancellation()
+        kept = self._blocking_session().snapshot(batch)
         self._blocking_session().check_open()
         deadline = self._blocking_session().deadline(call.timeout, cancellation)
 

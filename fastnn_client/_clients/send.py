@@ -6,6 +6,8 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
+import torch
+
 from fastnn_client._binding.binding import Binder, Bound
 from fastnn_client._binding.devices import move_to
 from fastnn_client._binding.splitting import empty_reply, join, split, without_batch_axis
@@ -57,8 +59,8 @@ class PreparedBatch:
         outputs = outputs_from(
             reply, session.model_of(reply), binder.output_names, seconds, self._render
         )
-        if session.settings.device is not None:
-            move_to(outputs, session.settings.device)
+        if session.settings.device or session.settings.shared_gpu:
+            move_to(outputs, session.settings.device or torch.device("cpu"))
         return outputs
 
 

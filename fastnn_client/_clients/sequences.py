@@ -12,6 +12,7 @@ import numpy as np
 from typing_extensions import Self, Unpack
 
 from fastnn_client._binding.containers import snapshot
+from fastnn_client._binding.devices import on_host
 from fastnn_client._binding.splitting import split
 from fastnn_client._clients.recovery import Recovery, restarting
 from fastnn_client._clients.responses import ResponseStream, Sent, answers_once
@@ -114,7 +115,7 @@ class _Steps:
             return
         blanks = tuple(
             t._replace(array=np.full_like(t.array, b"" if t.datatype == "BYTES" else 0))
-            for t in last.inputs
+            for t in map(on_host, last.inputs)
         )
         message = last._replace(inputs=blanks).with_parameters(self._flags(end=True))
         deadline = Deadline(min(_SECONDS_TO_END, self.session.settings.timeout))

@@ -8,11 +8,12 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from time import monotonic
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from fastnn_client._binding.binding import Binder
+from fastnn_client._binding.containers import snapshot
 from fastnn_client._clients.recovery import Recovery
 from fastnn_client._errors import FastNNError
 from fastnn_client._protocol.arguments import Headers
@@ -25,6 +26,7 @@ from fastnn_client._transports.attempts import AttemptTransport, Hooks
 from fastnn_client._transports.deadline import AnswerLog, Cancellation, Deadline
 from fastnn_client._transports.interface import Transport
 from fastnn_client._transports.opening import open_transport
+from fastnn_client._transports.regions import CudaMemory, Memory, SystemMemory
 from fastnn_client._transports.replica import Description, Replica
 from fastnn_client._transports.replicas import Replicas
 from fastnn_client._transports.shared_memory import SharedMemoryTransport
@@ -51,7 +53,7 @@ class Settings:
     input_names: Mapping[str, str]
     output_names: Mapping[str, str]
     device: torch.device | None
-    shared_memory: bool
+    shared_memory: bool | str
     hooks: Hooks
     transport: Callable[[IOMode], Transport] | None = None  # in place of a connection
 
@@ -59,6 +61,13 @@ class Settings:
     def call(self) -> Call:
         """A call with no options of its own."""
         return Call(self.timeout, version=self.model_version)
+
+    @cached_property
+    def shared_gpu(self) -> torch.device | None:
+        """The GPU on which tensors are passed to the server, if on any."""
+        if not isinstance(self.shared_memory, str):
+            return None
+        return self.device if self.device and self.device.type == "cuda" else torch.device("cuda:0")
 
     def request_log(self) -> logging.Logger:
         """Where each request is logged. `verbose` has its own, so other clients stay quiet."""
@@ -108,6 +117,10 @@ class Session:
         """The deadline of a request that may have to wait behind others of this client."""
         return Deadline(seconds, cancellation, self.answers)
 
+    def snapshot(self, batch: Any) -> Any:
+        """A copy of a batch for sending later."""
+        return snapshot(batch, self.settings.shared_gpu)
+
     def counted(self, call: Call) -> Call:
         """The call as it begins. From here on, the hooks see its attempts numbered."""
         if self.settings.hooks and call.attempts is None:
@@ -119,7 +132,9 @@ class Session:
         if binder is None or (
             binder.spec is not description.spec and binder.spec != description.spec
         ):
-            binder = Binder(self._model(description.spec, self.settings.model_version))
+            binder = Binder(
+                self._model(description.spec, self.settings.model_version), self.settings.shared_gpu
+            )
         self.description, self.binder, self.was_reached = description, binder, True
         return binder
 
@@ -201,6 +216,12 @@ class Session:
 def _open(settings: Settings, io: IOMode, endpoint: Endpoint) -> Transport:
     transport = settings.transport(io) if settings.transport else open_transport(endpoint, io)
     transport = AttemptTransport(transport, str(endpoint), settings.headers, settings.hooks, io)
-    if settings.shared_memory:
-        return SharedMemoryTransport(transport, str(endpoint), io, settings.retries != 0)
+    kinds: list[Memory] = [SystemMemory()] if settings.shared_memory else []
+    if (gpu := settings.shared_gpu) is not None:
+        servers_number = str(settings.shared_memory).partition(":")[2] or gpu.index or 0
+        kinds.append(CudaMemory(gpu, int(servers_number)))
+    for memory in kinds:  # each falls back on the one before it
+        transport = SharedMemoryTransport(
+            transport, memory, str(endpoint), io, settings.retries != 0
+        )
     return transport

@@ -226,7 +226,7 @@ def decode_answer(query: Query, raw: bytes) -> Answer:
     elif query.method == "RepositoryIndex":
         for model in plain["models"]:
             model["state"] = model["state"].removeprefix("State.")  # as MLServer writes it
-    elif query.method == "SystemSharedMemoryStatus":
+    elif query.method.endswith("SharedMemoryStatus"):
         plain = {"regions": list(plain["regions"].values())}
     return Answer(plain, response)
 

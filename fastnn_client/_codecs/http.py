@@ -1,5 +1,6 @@
 """The messages of HTTP. An inference is a JSON header, followed by the tensors as binary."""
 
+import base64
 from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -30,10 +31,17 @@ _ROUTES = {
     "SystemSharedMemoryStatus": ("GET", "/v2/systemsharedmemory/status"),
     "SystemSharedMemoryRegister": ("POST", "/v2/systemsharedmemory/region/{name}/register"),
     "SystemSharedMemoryUnregister": ("POST", "/v2/systemsharedmemory/region/{name}/unregister"),
+    "CudaSharedMemoryStatus": ("GET", "/v2/cudasharedmemory/status"),
+    "CudaSharedMemoryRegister": ("POST", "/v2/cudasharedmemory/region/{name}/register"),
+    "CudaSharedMemoryUnregister": ("POST", "/v2/cudasharedmemory/region/{name}/unregister"),
 }
 # These answer with a status alone, or with a bare list; the key is the one that gRPC uses.
 _FLAGS = {"ServerLive": "live", "ServerReady": "ready", "ModelReady": "ready"}
-_LISTS = {"RepositoryIndex": "models", "SystemSharedMemoryStatus": "regions"}
+_LISTS = {
+    "RepositoryIndex": "models",
+    "SystemSharedMemoryStatus": "regions",
+    "CudaSharedMemoryStatus": "regions",
+}
 
 
 class Entry(NamedTuple):
@@ -193,6 +201,8 @@ def encode_query(query: Query) -> tuple[str, str, bytes]:
     fields = dict(query.fields)
     name = fields.pop("name", "") or fields.pop("model_name", "")
     model = model_path(name, fields.pop("version", "")).rstrip("/")
+    if "raw_handle" in fields:
+        fields["raw_handle"] = {"b64": base64.b64encode(fields["raw_handle"]).decode()}
     verb, route = _ROUTES[query.method]
     path = route.format(model=model, name=quote(name, safe=""))
     return verb, path, write_json(fields) if verb == "POST" else b""

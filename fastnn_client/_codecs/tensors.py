@@ -8,7 +8,7 @@ import numpy as np
 
 from fastnn_client._errors import ProtocolError
 from fastnn_client._protocol import limits
-from fastnn_client._protocol.datatypes import NUMPY_TYPES, Array, object_array
+from fastnn_client._protocol.datatypes import NUMPY_TYPES, TORCH_TYPES, Array, object_array
 from fastnn_client._protocol.messages import Tensor
 
 Buffer = bytes | bytearray | memoryview
@@ -46,7 +46,7 @@ def layout_of(name: Any, datatype: Any, shape: Any) -> Layout:
 
 def encode_tensor(tensor: Tensor) -> Buffer:
     """The tensor's bytes: a view of its own memory wherever that is contiguous."""
-    array = tensor.array
+    array: Array = tensor.array
     if tensor.datatype == "BYTES":
         items = array.ravel().tolist()
         parts = [b""] * (2 * len(items))
@@ -69,8 +69,17 @@ def decode_tensor(layout: Layout, raw: Buffer | Array, *, owned: bool = False) -
     return Tensor(name, datatype, array if owned else array.copy())
 
 
-def decode_placed(layout: Layout, memory: memoryview) -> Tensor:
+def decode_placed(layout: Layout, memory: Any) -> Tensor:
     """The tensor at the start of shared `memory`, for which the reply gives no byte count."""
+    if not isinstance(memory, memoryview):  # on a GPU, where the copy stays
+        raw = memory[: layout.size]
+        _check_size(layout, layout.size or 0, len(raw))
+        values = (
+            raw != 0
+            if layout.datatype == "BOOL"
+            else raw.view(TORCH_TYPES[layout.datatype]).clone()
+        )
+        return Tensor(layout.name, layout.datatype, values.view(layout.shape))
     if layout.size is not None:
         return decode_tensor(layout, memory[: layout.size])
     items, _ = _read_strings(layout.name, memory, math.prod(layout.shape))

@@ -5,18 +5,20 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from fastnn_client._protocol.call_options import Call, Parameters
-from fastnn_client._protocol.datatypes import Array
 from fastnn_client._protocol.spec import ModelSpec
 
 NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
 class Tensor(NamedTuple):
-    """An array, already of the numpy type that `datatype` travels as."""
+    """An array, already of the numpy type that `datatype` travels as.
+
+    With CUDA shared memory it may be a torch tensor on that GPU instead.
+    """
 
     name: str
     datatype: str
-    array: Array
+    array: Any
 
 
 class Placement(NamedTuple):
@@ -24,7 +26,7 @@ class Placement(NamedTuple):
 
     region: str
     offset: int
-    memory: memoryview
+    memory: Any  # a memoryview, or a tensor of bytes on a GPU
 
 
 class Request(NamedTuple):

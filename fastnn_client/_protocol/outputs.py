@@ -115,7 +115,7 @@ class Outputs(Mapping[str, Any]):
             raise FastNNError("these outputs did not come from a server, so have no response")
         outputs = tuple(
             tensor._replace(array=self._wire_array(tensor.name))
-            if tensor.array is _IN_TENSOR
+            if not isinstance(tensor.array, np.ndarray)
             else tensor
             for tensor in self._reply.outputs
         )
@@ -143,9 +143,13 @@ class Outputs(Mapping[str, Any]):
         return f"there is no output {name!r}; the outputs are {', '.join(self._tensors)}"
 
 
-def to_torch(tensor: Tensor) -> Any:
-    """A view of its numbers, or for BYTES its array."""
+def to_torch(tensor: Tensor, *, copy: bool = False) -> Any:
+    """A view of its numbers, or for BYTES its array. `copy` is for an array that is the user's."""
     _, datatype, array = tensor
+    if not isinstance(array, np.ndarray):
+        return array
+    if copy:
+        array = array.copy()
     if datatype == "BF16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return array if datatype == "BYTES" else torch.from_numpy(array)

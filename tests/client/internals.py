@@ -23,6 +23,7 @@ _SETTINGS = {
     ],
     "fork_seconds": ["_transports.grpc_monitor._FORK_SECONDS"],
     "shared_memory_folder": ["_transports.regions._FOLDER"],
+    "shared_gpu": ["_clients.session.Settings.shared_gpu"],
     "clean_up_seconds": ["_transports.shared_memory._SECONDS_TO_CLEAN_UP"],
 }
 

@@ -234,6 +234,7 @@ def test_as_module_stands_in_for_a_model(url):
         ({"headers": {"token": "hunter2\r\nx: y"}}, "one line"),
         ({"headers": {"a b": "c"}}, "header's name"),
         ({"headers": {"triton_grpc_error": "true"}}, "cannot be set"),
+        ({"shared_memory": "gpu"}, 'False or "cuda"'),
         ({"device": "abacus"}, "device 'abacus'"),
     ],
 )
