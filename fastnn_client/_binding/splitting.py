@@ -74,7 +74,7 @@ def empty_reply(spec: ModelSpec, version: str, wanted: tuple[str, ...]) -> Reply
         for o in spec.outputs
         if not wanted or o.name in wanted
     )
-    return Reply(spec.name, version, outputs, spec=spec)
+    return Reply(spec.name, version, outputs)
 
 
 def without_batch_axis(reply: Reply, spec: ModelSpec) -> Reply:

@@ -56,9 +56,8 @@ class PreparedBatch:
         if session.log.isEnabledFor(logging.DEBUG):
             sent, got = _listing(self.bound.inputs), _listing(reply.outputs)
             session.log.debug("%s: %s -> %s in %.1f ms", binder.spec.name, sent, got, seconds * 1e3)
-        outputs = outputs_from(
-            reply, session.model_of(reply), binder.output_names, seconds, self._render
-        )
+        model = session.model_of(reply.spec or binder.spec, reply.version)
+        outputs = outputs_from(reply, model, binder.output_names, seconds, self._render)
         if session.settings.device or session.settings.shared_gpu:
             move_to(outputs, session.settings.device or torch.device("cpu"))
         return outputs
@@ -117,7 +116,7 @@ async def _send_pieces(
         replies: list[Reply] = [await pool.take() for _ in pieces]
     finally:
         pool.close()
-    if len({reply.spec and reply.spec._exports.get(version) for reply in replies}) > 1:
+    if len({(reply.spec or spec)._exports.get(version) for reply in replies}) > 1:
         raise ModelChanged(f"model {spec.name!r} was replaced between the pieces of a split batch")
     return join(replies, pieces)
 

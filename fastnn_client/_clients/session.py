@@ -19,7 +19,6 @@ from fastnn_client._errors import FastNNError
 from fastnn_client._protocol.arguments import Headers
 from fastnn_client._protocol.call_options import Call
 from fastnn_client._protocol.endpoint import Endpoint
-from fastnn_client._protocol.messages import Reply
 from fastnn_client._protocol.served_model import ServedModel
 from fastnn_client._protocol.spec import ModelSpec
 from fastnn_client._transports.attempts import AttemptTransport, Hooks
@@ -159,16 +158,15 @@ class Session:
         newest = "".join(description.spec.versions[-1:])
         return self._model(description.spec, self.settings.model_version or newest)
 
-    def model_of(self, reply: Reply) -> ServedModel | None:
+    def model_of(self, spec: ModelSpec, version: str) -> ServedModel | None:
         """The model that gave a reply, if its server describes that version."""
-        spec, members = reply.spec, self.replicas.members
+        members = self.replicas.members
         latest = members[0].description
         if latest is not self.description and latest is not None and len(members) == 1:
             self.learn(latest)
-        if spec is None or (spec.versions and reply.version not in spec.versions):
+        if spec.versions and version not in spec.versions:
             return None
-        version = reply.version if spec.versions else ""
-        return self._model(spec, self.settings.model_version or version)
+        return self._model(spec, self.settings.model_version or (version if spec.versions else ""))
 
     def _model(self, spec: ModelSpec, version: str) -> ServedModel:
         if (known := self._models.get((id(spec), version))) is None:

@@ -68,6 +68,12 @@ def model_path(name: str, version: str = "") -> str:
 
 def encode_request(request: Request) -> list[Buffer]:
     """The body's parts. The first is the JSON header."""
+    call = request.call
+    has_options = call.parameters or call.request_id or named_outputs(request) or not call.binary
+    if not (has_options or request.placed_inputs):
+        raw = [encode_tensor(tensor) for tensor in request.inputs]
+        shapes = tuple([(t.name, t.datatype, t.array.shape) for t in request.inputs])
+        return [_plain_header(shapes, tuple(map(len, raw))), *raw]
     inputs, buffers = [], []
     for tensor in request.inputs:
         entry: dict[str, Any] = {
@@ -102,6 +108,15 @@ def encode_request(request: Request) -> list[Buffer]:
     if request.call.request_id:
         header["id"] = request.call.request_id
     return [write_json(header), *buffers]
+
+
+@lru_cache(maxsize=256)
+def _plain_header(shapes: tuple[Any, ...], sizes: tuple[int, ...]) -> bytes:
+    inputs = [
+        {"name": name, "datatype": kind, "shape": shape, "parameters": {"binary_data_size": size}}
+        for (name, kind, shape), size in zip(shapes, sizes, strict=True)
+    ]
+    return write_json({"inputs": inputs, "parameters": {"binary_data_output": True}})
 
 
 def encode_plain_json(request: Request) -> bytes:

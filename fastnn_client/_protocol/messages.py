@@ -47,7 +47,7 @@ class Request(NamedTuple):
 class Reply(NamedTuple):
     """One response of a model. Its arrays are writable and share memory with nothing else.
 
-    `spec` is the description that its server gives of the model, once that has been confirmed.
+    `spec` is its server's description of the model, where that is not the request's own.
     """
 
     model: str

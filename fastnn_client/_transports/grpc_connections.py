@@ -147,11 +147,12 @@ class Connection:
         The witness shares the channel's socket and makes no calls. So once that socket has been
         lost, it stays idle until it is asked here to connect.
         """
-        with contextlib.suppress(ValueError):  # closed meanwhile
-            if self._witness._channel.check_connectivity_state(False) == _READY:
-                return
+        try:
+            if self._witness._channel.check_connectivity_state(False) != _READY:
+                self._connects.value += 1
+                self._witness._channel.check_connectivity_state(True)
+        except ValueError:  # closed meanwhile
             self._connects.value += 1
-            self._witness._channel.check_connectivity_state(True)
 
     def _unary(self, path: str) -> Any:
         if path not in self._methods:

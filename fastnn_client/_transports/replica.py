@@ -115,7 +115,8 @@ class Replica:
                 with contextlib.suppress(Unavailable, RequestTimeout):  # other weights explain it
                     await self.confirm(request, request.call.version, deadline)
             raise
-        return reply._replace(spec=await self.confirm(request, reply.version, deadline))
+        spec = await self.confirm(request, reply.version, deadline)
+        return reply if spec is request.spec else reply._replace(spec=spec)
 
     async def confirm(self, request: Request, version: str, deadline: Deadline) -> ModelSpec:
         """The description of the model that has just answered. Raises if it is the wrong one.
@@ -126,15 +127,18 @@ class Replica:
         version = version or request.call.version
         spec = self.description.spec if self.description else request.spec
         is_new = version and spec.versions and version not in spec.versions
-        if (is_new and version not in self._unlisted) or self._is_another(spec, request, version):
+        is_another = self._is_another(spec, request, version)
+        if is_another or (is_new and version not in self._unlisted):
             self.doubt()
-        needed = self._doubts, self._connections_made() if spec._exports else 0
-        while needed[0] > self._described_at[0] or needed[1] > self._described_at[1]:
+        doubts, connections = self._doubts, self._connections_made() if spec._exports else 0
+        while doubts > self._described_at[0] or connections > self._described_at[1]:
             await self._describe_for_reply(deadline)
-        spec = self.description.spec if self.description else request.spec
+        if self.description and self.description.spec is not spec:
+            spec = self.description.spec
+            is_another = self._is_another(spec, request, version)
         if is_new and version not in spec.versions:
             self._unlisted.add(version)
-        if self._is_another(spec, request, version):
+        if is_another:
             raise ModelChanged(
                 f"version {version} of model {self._name!r} at {self.endpoint} is now another "
                 "export than this call began with, and their answers cannot be mixed. Run it "
