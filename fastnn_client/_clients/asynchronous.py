@@ -39,7 +39,7 @@ _submitted: set[asyncio.Task[Outputs]] = set()  # the loop holds its tasks only 
 
 
 class AsyncFastNNClient(BaseClient):
-    """`FastNNClient` for asyncio, with the same arguments, verbs and behaviour.
+    """`FastNNClient` for asyncio, with the same arguments and methods, apart from `as_module`.
 
     `spec` and the other attributes that describe the model block if they are read before the
     first request. `await client.describe()` fills them in without blocking.
@@ -50,7 +50,25 @@ class AsyncFastNNClient(BaseClient):
     async def request(
         self, batch: Any, binary_data: bool = True, **options: Unpack[CallOptions]
     ) -> Outputs:
-        """Run one batch through the model."""
+        """Run one batch through the model.
+
+        Args:
+            batch: A tensor, a tuple or list (bound by position), or a mapping or DataFrame (bound
+                by name). It is cast, and split if it is too large.
+            binary_data: `False` sends JSON over HTTP, wherever JSON is exact. gRPC ignores it.
+            **options: `timeout`, `outputs`, `parameters`, `headers` and `request_id`.
+
+        Returns:
+            The model's outputs by name.
+
+        Raises:
+            InputError: The batch does not fit the model.
+            TransportError: No answer came, through all retries or within the timeout.
+            ServerError: The server refused the request, or the model failed.
+
+        Examples:
+            >>> outputs = await client.request(batch)  # doctest: +SKIP
+        """
         return await self._request(batch, self._call(options, binary_data))
 
     async def request_http(self, batch: Any, binary_data: bool = True) -> Outputs:
@@ -66,7 +84,23 @@ class AsyncFastNNClient(BaseClient):
     def submit(
         self, batch: Any, callback: Callback | None = None, **options: Unpack[CallOptions]
     ) -> asyncio.Task[Outputs]:
-        """Start a request as a task. `callback(result, error)` is called exactly once."""
+        """Start a request and return at once. The batch is copied, so it can be reused.
+
+        Args:
+            batch: As for `request`.
+            callback: Called exactly once, as `callback(result, error)`. After `cancel()` the error
+                is a `concurrent.futures.CancelledError`.
+            **options: `timeout`, `outputs`, `parameters`, `headers` and `request_id`.
+
+        Returns:
+            A task of the outputs, or of any error of `request`. It can be cancelled.
+
+        Raises:
+            InputError: An option is wrong.
+
+        Examples:
+            >>> task = client.submit(batch)  # doctest: +SKIP
+        """
         self._session().check_open()
         kept = self._session().snapshot(batch)
         task = asyncio.ensure_future(self._request(kept, self._call(options)))
@@ -87,17 +121,62 @@ class AsyncFastNNClient(BaseClient):
         concurrency: int | None = None,
         **options: Unpack[CallOptions],
     ) -> AsyncGenerator[Outputs, None]:
-        """Yield each batch's outputs in order. `batches` may be an asynchronous iterable."""
+        """Run many batches, several at once, on one version of the model.
+
+        Args:
+            batches: Any iterable, also an async one. It is read at most `concurrency + 1` ahead.
+            concurrency: Requests in flight. Left out, it is found from the throughput.
+            **options: As for `request`. `timeout` is for each batch.
+
+        Returns:
+            A generator of each batch's outputs, in order. Closing it cancels the rest.
+
+        Raises:
+            FastNNError: As for `request`, with the batch's number, after the outputs before it.
+                Also if the model gets other weights under the same version meanwhile.
+
+        Examples:
+            >>> results = [outputs async for outputs in client.map(batches)]  # doctest: +SKIP
+        """
         return self._drain(map_batches(self._session(), batches, self._call(options), concurrency))
 
     def stream(self, batch: Any, **options: Unpack[CallOptions]) -> AsyncStream[Outputs]:
-        """Iterate over a decoupled model's responses to one batch."""
+        """Send one batch to a decoupled model, and iterate over its responses.
+
+        Args:
+            batch: As for `request`. It cannot be split.
+            **options: As for `request`. `timeout` is the longest silence.
+
+        Returns:
+            An iterator of outputs. Leaving or closing it cancels the request.
+
+        Raises:
+            FastNNError: As for `request`, after the responses that came before the failure.
+
+        Examples:
+            >>> chunks = [outputs async for outputs in client.stream(batch)]  # doctest: +SKIP
+        """
         return AsyncStream(
             ResponseStream(self._session(), snapshot(batch), self._call(options)), self
         )
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> AsyncGeneration:
-        """Iterate over a language model's text as it arrives."""
+        """Iterate over a language model's text as it arrives.
+
+        Args:
+            prompt: A string, sent as it is, or chat messages for the tokenizer's chat template.
+            **options: `max_tokens`, `temperature`, `stop` and the others of `GenerateOptions`.
+
+        Returns:
+            An iterator of pieces of text, which also has `text`, `finish_reason` and token counts.
+
+        Raises:
+            InputError: The model cannot take an option, or is no text model.
+            FastNNError: As for `stream`.
+
+        Examples:
+            >>> pieces = [piece async for piece in llm.generate("One, two,")]  # doctest: +SKIP
+        """
         return AsyncGeneration(TextSource(self._session(), prompt, options), self)
 
     def generate_many(
@@ -106,15 +185,57 @@ class AsyncFastNNClient(BaseClient):
         concurrency: int | None = None,
         **options: Unpack[GenerateOptions],
     ) -> AsyncGenerator[Completion, None]:
-        """Run several prompts at once, and yield their completions in order."""
+        """Run several prompts at once, on one version of the model.
+
+        Args:
+            prompts: Each as for `generate`.
+            concurrency: Prompts in flight. Left out, it is found from the throughput.
+            **options: As for `generate`.
+
+        Returns:
+            A generator of each prompt's `Completion`, in order.
+
+        Raises:
+            FastNNError: As for `generate`, with the prompt's number.
+
+        Examples:
+            >>> texts = [done.text async for done in llm.generate_many(prompts)]  # doctest: +SKIP
+        """
         return self._drain(complete_each(self._session(), prompts, options, concurrency))
 
     def speak(self, text: str, **options: Unpack[SpeakOptions]) -> AsyncStream[AudioChunk]:
-        """Iterate over a speech model's audio as it arrives."""
+        """Iterate over a speech model's audio as it arrives.
+
+        Args:
+            text: What to say.
+            **options: `sample_rate`, `inputs`, `overlap` and the others of `SpeakOptions`.
+
+        Returns:
+            An iterator of `AudioChunk`s.
+
+        Raises:
+            InputError: The model is no speech model, or does not say its sample rate.
+            FastNNError: As for `stream`.
+
+        Examples:
+            >>> chunks = [chunk async for chunk in tts.speak("Good morning.")]  # doctest: +SKIP
+        """
         return AsyncStream(SpeechSource(self._session(), text, options), self)
 
     def sequence(self) -> AsyncSequence:
-        """Begin a sequence of requests to a stateful model. Use it in an `async with` block."""
+        """Begin a sequence of requests to a stateful model. Use it in an `async with` block.
+
+        Returns:
+            The sequence, whose `request` and `stream` send its steps. They are never retried.
+
+        Raises:
+            FastNNError: From a step, as for `request`. After one that may or may not have counted,
+                later steps raise `InputError`.
+
+        Examples:
+            >>> async with recognizer.sequence() as steps:  # doctest: +SKIP
+            ...     await steps.request(chunk, end=True)
+        """
         return AsyncSequence(self._session(), self._call)
 
     async def describe(self) -> ModelSpec:

@@ -48,9 +48,23 @@ class FastNNClient(BaseClient):
         """Run one batch through the model.
 
         Args:
-            batch: A tensor, a tuple or list (bound by position), or a mapping (bound by name).
+            batch: A tensor, a tuple or list (bound by position), or a mapping or DataFrame (bound
+                by name). It is cast, and split if it is too large.
             binary_data: `False` sends JSON over HTTP, wherever JSON is exact. gRPC ignores it.
-            **options: `timeout`, `outputs` and `parameters`.
+            **options: `timeout`, `outputs`, `parameters`, `headers` and `request_id`.
+
+        Returns:
+            The model's outputs by name.
+
+        Raises:
+            InputError: The batch does not fit the model.
+            TransportError: No answer came, through all retries or within the timeout.
+            ServerError: The server refused the request, or the model failed.
+
+        Examples:
+            >>> batch = torch.ones(2, 16), torch.ones(2, 16)
+            >>> client.request(batch)["OUTPUT0"].shape
+            torch.Size([2, 16])
         """
         call = self._call(options, binary_data)
         session = self._blocking_session()
@@ -73,9 +87,20 @@ class FastNNClient(BaseClient):
 
         Args:
             batch: As for `request`.
-            callback: Called exactly once, as `callback(result, error)`, before the future resolves.
-                After `cancel()` the error is a `concurrent.futures.CancelledError`.
-            **options: `timeout`, `outputs` and `parameters`.
+            callback: Called exactly once, as `callback(result, error)`. After `cancel()` the error
+                is a `concurrent.futures.CancelledError`.
+            **options: `timeout`, `outputs`, `parameters`, `headers` and `request_id`.
+
+        Returns:
+            A future of the outputs, or of any error of `request`. It can be cancelled.
+
+        Raises:
+            InputError: An option is wrong.
+
+        Examples:
+            >>> future = client.submit((torch.ones(2, 16), torch.ones(2, 16)))
+            >>> int(future.result().OUTPUT0[0, 0])
+            2
         """
         call, cancellation = self._call(options), Cancellation()
         kept = self._blocking_session().snapshot(batch)
@@ -93,12 +118,24 @@ class FastNNClient(BaseClient):
     def map(
         self, batches: Iterable[Any], concurrency: int | None = None, **options: Unpack[CallOptions]
     ) -> Generator[Outputs, None, None]:
-        """Yield each batch's outputs in order, all from one version of the model.
+        """Run many batches, several at once, on one version of the model.
 
         Args:
             batches: A DataLoader or any iterable. It is read at most `concurrency + 1` ahead.
             concurrency: Requests in flight. Left out, it is found from the throughput.
-            **options: `timeout`, for each batch, `outputs` and `parameters`.
+            **options: As for `request`. `timeout` is for each batch.
+
+        Returns:
+            A generator of each batch's outputs, in order. Closing it cancels the rest.
+
+        Raises:
+            FastNNError: As for `request`, with the batch's number, after the outputs before it.
+                Also if the model gets other weights under the same version meanwhile.
+
+        Examples:
+            >>> batches = ((torch.full((2, 16), n), torch.ones(2, 16)) for n in range(3))
+            >>> [int(outputs.OUTPUT0[0, 0]) for outputs in client.map(batches)]
+            [1, 2, 3]
         """
         call = self._call(options)
         return self._drain(map_batches(self._blocking_session(), batches, call, concurrency))
@@ -107,8 +144,19 @@ class FastNNClient(BaseClient):
         """Send one batch to a decoupled model, and iterate over its responses.
 
         Args:
-            batch: As for `request`.
-            **options: `timeout`, here the longest silence, `outputs` and `parameters`.
+            batch: As for `request`. It cannot be split.
+            **options: As for `request`. `timeout` is the longest silence.
+
+        Returns:
+            An iterator of outputs. Leaving or closing it cancels the request.
+
+        Raises:
+            FastNNError: As for `request`, after the responses that came before the failure.
+
+        Examples:
+            >>> with client.stream((torch.ones(1, 16), torch.ones(1, 16))) as responses:
+            ...     [list(outputs) for outputs in responses]
+            [['OUTPUT0', 'OUTPUT1']]
         """
         responses = ResponseStream(self._blocking_session(), snapshot(batch), self._call(options))
         return _started(Stream(responses, self))
@@ -118,7 +166,18 @@ class FastNNClient(BaseClient):
 
         Args:
             prompt: A string, sent as it is, or chat messages for the tokenizer's chat template.
-            **options: See `GenerateOptions`. One that the model cannot take is an error.
+            **options: `max_tokens`, `temperature`, `stop` and the others of `GenerateOptions`.
+
+        Returns:
+            An iterator of pieces of text, which also has `text`, `finish_reason` and token counts.
+
+        Raises:
+            InputError: The model cannot take an option, or is no text model.
+            FastNNError: As for `stream`.
+
+        Examples:
+            >>> for piece in llm.generate("One, two,", max_tokens=8):  # doctest: +SKIP
+            ...     print(piece, end="")
         """
         source = TextSource(self._blocking_session(), prompt, options)
         return _started(Generation(source, self))
@@ -129,15 +188,58 @@ class FastNNClient(BaseClient):
         concurrency: int | None = None,
         **options: Unpack[GenerateOptions],
     ) -> Generator[Completion, None, None]:
-        """Run several prompts at once, as `map` does, and yield their completions in order."""
+        """Run several prompts at once, on one version of the model.
+
+        Args:
+            prompts: Each as for `generate`.
+            concurrency: Prompts in flight. Left out, it is found from the throughput.
+            **options: As for `generate`.
+
+        Returns:
+            A generator of each prompt's `Completion`, in order.
+
+        Raises:
+            FastNNError: As for `generate`, with the prompt's number.
+
+        Examples:
+            >>> [done.text for done in llm.generate_many(["Paris is", "Ice is"])]  # doctest: +SKIP
+        """
         return self._drain(complete_each(self._blocking_session(), prompts, options, concurrency))
 
     def speak(self, text: str, **options: Unpack[SpeakOptions]) -> Stream[AudioChunk]:
-        """Iterate over a speech model's audio as it arrives."""
+        """Iterate over a speech model's audio as it arrives.
+
+        Args:
+            text: What to say.
+            **options: `sample_rate`, `inputs`, `overlap` and the others of `SpeakOptions`.
+
+        Returns:
+            An iterator of `AudioChunk`s.
+
+        Raises:
+            InputError: The model is no speech model, or does not say its sample rate.
+            FastNNError: As for `stream`.
+
+        Examples:
+            >>> write_wav(tts.speak("Good morning."), "speech.wav")  # doctest: +SKIP
+        """
         return _started(Stream(SpeechSource(self._blocking_session(), text, options), self))
 
     def sequence(self) -> Sequence:
-        """Begin a sequence of requests to a stateful model. Use it in a `with` block."""
+        """Begin a sequence of requests to a stateful model. Use it in a `with` block.
+
+        Returns:
+            The sequence, whose `request` and `stream` send its steps. They are never retried.
+
+        Raises:
+            FastNNError: From a step, as for `request`. After one that may or may not have counted,
+                later steps raise `InputError`.
+
+        Examples:
+            >>> with recognizer.sequence() as steps:  # doctest: +SKIP
+            ...     steps.request(first_chunk)
+            ...     steps.request(last_chunk, end=True)
+        """
         return Sequence(self._blocking_session(), self._call)
 
     def as_module(self) -> torch.nn.Module:

@@ -1,9 +1,7 @@
 """A prompt and its options as the inputs of a language model."""
 
 import json
-import logging
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,8 +18,6 @@ from fastnn_client._generation.options import GenerateOptions, Prompt, sampling_
 from fastnn_client._generation.prompts import echoes_of, image_value, prompt_text
 from fastnn_client._generation.text import Reading
 from fastnn_client._protocol.spec import ModelSpec, TensorSpec
-
-_log = logging.getLogger("fastnn_client")
 
 _SCHEDULER_PARAMETERS = ("priority", "timeout")  # Triton's own, and no model's options
 _RANDOMNESS = ("temperature", "top_k", "top_p")
@@ -159,18 +155,8 @@ def _option_inputs(
         if name := _input_for(spec, convention, option):
             found.append({name: value})
         elif convention.ignores_parameters:
-            _warn_of_unread(spec.name, option)
+            raise _cannot_take(spec, option)
     return found
-
-
-@lru_cache
-def _warn_of_unread(model: str, option: str) -> None:
-    _log.warning(
-        "model %r has no input for %r, and its backend as shipped reads no request parameters, "
-        "so this one has no effect",
-        model,
-        option,
-    )
 
 
 def _input_for(spec: ModelSpec, convention: TextConvention, option: str) -> str | None:

@@ -249,11 +249,10 @@ def test_the_client_stops_the_llm_api_model(connect, parrots, model):
     assert "".join(client.generate("one, two. END three", stop="}!")) == whole
 
 
-def test_a_parameter_goes_to_the_input_that_takes_it(parrots, caplog):
-    more = {"lora_name": "mine", "presence_penalty": 0.5, "min_p": 0.1}
+def test_a_parameter_goes_to_the_input_that_takes_it(parrots):
+    more = {"lora_name": "mine", "presence_penalty": 0.5}
     got = received(FastNNClient(parrots.grpc_url, "llm_api").generate("Hi", parameters=more))
     assert (got["lora_name"], got["sampling_param_presence_penalty"]) == ("mine", 0.5)
-    assert "no input for 'min_p'" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -271,6 +270,7 @@ def test_a_parameter_goes_to_the_input_that_takes_it(parrots, caplog):
         ("ensemble", {"max_tokens": None}, "no value for max_tokens"),
         ("ensemble", {"image": URL}, "cannot take image"),
         ("llm_api", {"parameters": {"max_tokens": 5}}, "given twice"),
+        ("llm_api", {"parameters": {"min_p": 0.1}}, "cannot take min_p"),
         ("llava", {"top_p": 0.5}, "cannot take top_p"),
         ("llava", {"stop": "x"}, "cannot take stop"),
     ],
