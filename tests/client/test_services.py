@@ -191,12 +191,20 @@ def test_a_trace_goes_on_in_triton(connect, traced, collector):
         propagate.inject(event.headers, trace.set_span_in_context(spans[-1]))
 
     hooks = {"request": [start_span], "response": [lambda event: event.state["span"].end()]}
-    with tracer.start_as_current_span("caller") as caller:
-        connect(traced, "rows", hooks=hooks).request(torch.ones(5, 1))  # in two pieces
-        list(connect(traced, "llm", hooks=hooks).generate("Hi"))
-    assert [span.parent.span_id for span in spans if span.end_time] == [caller.context.span_id] * 3
-    wanted = {(f"{s.context.trace_id:032x}", f"{s.context.span_id:016x}") for s in spans}
-    eventually(lambda: wanted <= {(s["traceId"], s.get("parentSpanId")) for s in collector.spans})
+    rows, llm = (connect(traced, name, hooks=hooks) for name in ("rows", "llm"))
+    traces = []
+
+    def one_has_arrived_whole():
+        spans.clear()
+        with tracer.start_as_current_span("caller") as caller:
+            rows.request(torch.ones(5, 1))  # in two pieces
+            list(llm.generate("Hi"))
+        assert [s.parent.span_id for s in spans if s.end_time] == [caller.context.span_id] * 3
+        traces.append({(f"{s.context.trace_id:032x}", f"{s.context.span_id:016x}") for s in spans})
+        arrived = {(span["traceId"], span.get("parentSpanId")) for span in collector.spans}
+        return any(map(arrived.issuperset, traces))
+
+    eventually(one_has_arrived_whole)  # Triton 2.51 drops a few over gRPC, from any client
 
 
 def test_the_example_service(traced, monkeypatch):
