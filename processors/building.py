@@ -58,6 +58,8 @@ def build_processor(
         raise InputError(
             f"model {model.name!r} is for {record.task}, {kind.__name__} for {kind.task}"
         )
+    if record.options and kind._reads_checkpoints:
+        return _for_raw_text(kind, model, options)
     if not (kind._reads_checkpoints and (checkpoint or knows_checkpoint(model))):
         return _construct(kind, model, options).for_model(model)
     if record.format == 1 and not checkpoint:
@@ -69,7 +71,14 @@ def build_processor(
 
 def knows_checkpoint(model: ServedModel) -> bool:
     """Whether the version records where its tokenizer and labels come from."""
-    return bool(model.record.checkpoint or model.record.settings)
+    return bool(model.record.checkpoint or model.record.settings or model.record.options)
+
+
+def checkpoint_used(processor: Processor[Any], model: ServedModel) -> str:
+    """The one that the user named for the tokenizer, or else the one that the version records."""
+    origin, tokenizer = processor._origin, getattr(processor, "tokenizer", None)
+    named = origin.checkpoint if origin else getattr(tokenizer, "name_or_path", None)
+    return os.fspath(named or model.record.checkpoint or "")
 
 
 def is_current(processor: Processor[Any], model: ServedModel) -> bool:
@@ -118,7 +127,7 @@ def decoder_for(processor: ProcessorT, outputs: Mapping[str, Any]) -> ProcessorT
             "made for one with another tokenizer or other settings: build the processor again "
             "with from_client, or give the client a model_version"
         )
-    if not record.settings:
+    if not (record.settings or record.options):
         return processor
     decoder = fit_processor(processor, model, model)
     decoder.padding_side = processor.padding_side  # as the batch was padded
@@ -130,7 +139,8 @@ def _serves(origin: Origin, record: VersionRecord) -> bool:
     if (ours := origin.record) is record:
         return True
     if ours.settings:
-        return (ours.tokenizer, ours.settings) == (record.tokenizer, record.settings)
+        files = ((own.tokenizer, own.tokenizer_files, own.settings) for own in (ours, record))
+        return next(files) == next(files)
     return ours == record
 
 
@@ -155,6 +165,18 @@ def _rebuilt(
     for limit in vars(processor).keys() & {"batch_rows", "batch_tokens"}:
         setattr(made, limit, getattr(processor, limit))
     return made
+
+
+def _for_raw_text(
+    kind: type[ProcessorT], model: ServedModel, options: Mapping[str, Any]
+) -> ProcessorT:
+    """The server tokenizes, so no checkpoint is read."""
+    taken = inspect.signature(kind.__init__).parameters
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in taken.values())
+    saved = {name: own for name, own in model.record.options.items() if takes_any or name in taken}
+    made = _construct(kind, model, {**saved, **options})
+    made.options_given, made._origin = dict(options), Origin(model.record, None)
+    return made.for_model(model)
 
 
 def _construct(

@@ -2,11 +2,14 @@
 
 import inspect
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from fastnn_client import InputError
+from fastnn_client.processors.checkpoints import load_text_checkpoint
+from fastnn_client.processors.losses import CAUSAL_CLASSES
 
 _TOKENS = 11
 
@@ -69,10 +72,21 @@ def dummy_tokens(model: Any, checkpoint: str | None) -> DummyInputs:
     if getattr(config, "is_encoder_decoder", False):  # these classify from the last end token
         ids[:, -1] = config.eos_token_id
     batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    # RoBERTa takes the argument, but has one segment only, and its tokenizer gives none.
-    if takes(model, "token_type_ids") and getattr(config, "type_vocab_size", 0) > 1:
+    if takes(model, "token_type_ids") and _reads_segments(model, checkpoint):
         batch["token_type_ids"] = (torch.arange(_TOKENS) > 3).long().repeat(2, 1)
     return batch, dict.fromkeys(batch, (1,))
+
+
+def _reads_segments(model: Any, checkpoint: str | None) -> bool:
+    # RoBERTa takes the argument, but has one segment only, and its tokenizer gives none.
+    if (segments := getattr(model.config.get_text_config(), "type_vocab_size", None)) is not None:
+        return bool(segments > 1)
+    # XLNet and GPT-2 read whatever their tokenizer gives, except when they score a text.
+    if checkpoint is None or type(model).__name__.endswith(CAUSAL_CLASSES):
+        return False
+    with suppress(InputError):
+        return "token_type_ids" in load_text_checkpoint(checkpoint, False)[0].model_input_names
+    return False
 
 
 def _processed_size(checkpoint: str | None) -> tuple[int, int] | None:

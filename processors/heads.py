@@ -1,6 +1,6 @@
 """Heads: the kinds of export that serve the tasks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,19 @@ class CheckpointFacts:
     architecture: str
     config: Mapping[str, Any]
     has_file: Callable[[str], bool]
+
+
+@dataclass(frozen=True)
+class RawText:
+    """How a server finishes a model's output, for callers that send it raw text.
+
+    Attributes:
+        steps: In order: `softmax`, `sigmoid`, `normalize`, `none`, or how many numbers to keep.
+        options: The processor's options for that model. A classifier's hold its `labels`.
+    """
+
+    steps: Sequence[str | int]
+    options: Mapping[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,9 +78,15 @@ class Head:
         return self.auto_class, {}
 
     def wrap(self, model: Any, checkpoint: str | None) -> torch.nn.Module:
-        """The module to export. It takes the dummy inputs, and gives a mapping with `outputs`."""
+        """The module to export. It takes the dummy inputs, and gives a mapping with `outputs`.
+
+        `checkpoint` is a folder. The module's `usual_outputs`, if it has any, replace `outputs`.
+        """
         module: torch.nn.Module = model
         return module
+
+    def check(self, checkpoint: str, examples: Sequence[Any], results: Sequence[Any]) -> None:
+        """Raise if an export's results differ from those of a library other than transformers."""
 
     def loss(
         self, outputs: Mapping[str, Any], inputs: Mapping[str, Any], config: Any

@@ -13,7 +13,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from fastnn_client import InputError, ServedModel
-from fastnn_client._protocol.served_model import VersionRecord, label_names
+from fastnn_client._protocol.served_model import (
+    TOKENIZER_PARAMETER_PREFIX,
+    VersionRecord,
+    label_names,
+)
 from fastnn_client.processors.checkpoints import (
     IMAGE_AND_AUDIO_SETTINGS,
     all_settings,
@@ -21,6 +25,7 @@ from fastnn_client.processors.checkpoints import (
     fetch_without_weights,
     read_settings,
 )
+from fastnn_client.processors.packed_tokenizer import unpack
 
 if TYPE_CHECKING:
     from fastnn_client.processors.base import Processor
@@ -59,6 +64,14 @@ def load_for_model(
     is_complete = record.tokenizer or record.settings.keys() & IMAGE_AND_AUDIO_SETTINGS
     if is_complete and (own := record.find_files()):
         return cls.from_pretrained(own, **options)
+    if packed := model.spec.parameters.get(f"{TOKENIZER_PARAMETER_PREFIX}{record.tokenizer_files}"):
+        with tempfile.TemporaryDirectory() as folder:
+            unpack(packed, Path(folder))
+            # An export packs only what needs no code, so the server gets none run.
+            untrusting = {**options, "trust_remote_code": False} if trusted else options
+            made = _load_with(cls, Path(folder), record.settings, untrusting, model.name)
+        made.options_given = dict(options)
+        return made
     try:
         # The server names this folder, so it is read only for a tokenizer that the server knows.
         origin = Path(record.checkpoint) if record.checkpoint and record.tokenizer else None
@@ -70,7 +83,9 @@ def load_for_model(
             raise InputError(f"{record.checkpoint} now holds another tokenizer")
     except InputError as error:
         if record.tokenizer:
-            cause = f"keeps its tokenizer in {record.folder}, which cannot be read here"
+            cause = (
+                f"keeps its tokenizer in {record.folder or 'a folder'}, which cannot be read here"
+            )
         elif not is_complete:
             cause = "records no checkpoint with a tokenizer or image settings"
         else:

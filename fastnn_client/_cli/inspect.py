@@ -7,7 +7,11 @@ from typer import Argument, Option
 
 from fastnn_client._cli.connection import Connection
 from fastnn_client._cli.option_groups import with_option_groups
-from fastnn_client._protocol.served_model import VERSION_PARAMETER_PREFIX, read_record
+from fastnn_client._protocol.served_model import (
+    TOKENIZER_PARAMETER_PREFIX,
+    VERSION_PARAMETER_PREFIX,
+    read_record,
+)
 
 if TYPE_CHECKING:
     from fastnn_client._protocol.spec import ModelSpec
@@ -55,14 +59,18 @@ def _print_signature(spec: "ModelSpec") -> None:
     )
     for key, value in spec.parameters.items():
         is_record = key.startswith(VERSION_PARAMETER_PREFIX)  # kilobytes of JSON
-        print(f"{key} = {_summary(spec, key) if is_record else value}")
+        if not key.startswith(TOKENIZER_PARAMETER_PREFIX):
+            print(f"{key} = {_summary(spec, key) if is_record else value}")
 
 
 def _summary(spec: "ModelSpec", key: str) -> str:
     record = read_record(spec.parameters, key.removeprefix(VERSION_PARAMETER_PREFIX))
     labels = len(record.config.get("id2label") or ())
     parts = record.task, record.checkpoint, record.revision, f"{labels} labels" if labels else ""
-    return ", ".join(filter(None, parts))
+    smaller = (
+        record.precision and f"{record.precision} (outputs moved {record.difference or 0:.2%})"
+    )
+    return ", ".join(filter(None, [*parts, smaller]))
 
 
 def _print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

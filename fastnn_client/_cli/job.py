@@ -34,7 +34,12 @@ class Job:
             record = ServedModel.of(self.client()).record
             task, self.checkpoint = record.task, record.checkpoint
         else:
-            self._local = find_model(flags.model, flags.task, version=connection.model_version)
+            self._local = find_model(
+                flags.model,
+                flags.task,
+                version=connection.model_version,
+                trust_remote_code=flags.trust_remote_code,
+            )
             task, self.checkpoint = self._local.task, self._local.checkpoint
         if (
             task in TASKS

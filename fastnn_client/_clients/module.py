@@ -3,20 +3,21 @@
 import inspect
 import keyword
 import logging
+from collections import namedtuple
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fastnn_client._errors import FastNNError, InputError
-from fastnn_client._protocol.served_model import ServedModel
+from fastnn_client._protocol.served_model import ServedModel, VersionRecord
 from fastnn_client.processors._table import TASKS, processor_class
 from fastnn_client.processors.losses import CAUSAL_CLASSES
 
 if TYPE_CHECKING:
     from fastnn_client._clients.blocking import FastNNClient
-    from fastnn_client._clients.module_outputs import ModuleOutputs
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class ServedModule(torch.nn.Module):
             record = ServedModel.of(client).record
             self._task, self.config = record.task, served_config(record)
             self.main_input_name = next(iter(self._input_names()), "")
-            self.__class__ = self._own_class()
+            self.__class__ = self._own_class(record)
 
     def __reduce__(self) -> Any:
         return ServedModule, (self.client, None), self.__dict__
@@ -69,19 +70,23 @@ class ServedModule(torch.nn.Module):
     def can_generate(self) -> bool:
         return False
 
-    def forward(self, *args: Any, **kwargs: Any) -> "ModuleOutputs | tuple[Any, ...]":
-        from fastnn_client._clients.module_outputs import ModuleOutputs
-
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         as_tuple = kwargs.pop("return_dict", None) is False
         batch = self._batch(args, kwargs)
-        values = dict(self.client.request(batch).items())
-        if "loss" not in values and (loss := self._loss(values, batch)) is not None:
-            values = {"loss": loss, **values}
-        outputs = ModuleOutputs(
-            (name, value.to(self.device) if isinstance(value, torch.Tensor) else value)
-            for name, value in values.items()
-        )
-        return outputs.to_tuple() if as_tuple else outputs
+        served = self.client.request(batch)
+        record = served._model.record if served._model else VersionRecord()
+        if isinstance(batch, Mapping):
+            record.refuse_absent_inputs(batch, self.client.model_name)
+        theirs = self.client.output_names
+        values = {
+            name: value.squeeze(-1) if theirs.get(name, name) in record.added_axis else value
+            for name, value in served.items()
+        }
+        if not record.returns and "loss" not in values:
+            loss = self._loss(values, batch)
+            values = values if loss is None else {"loss": loss, **values}
+        moved = {k: x.to(self.device) if torch.is_tensor(x) else x for k, x in values.items()}
+        return _returned(moved, record.returns or ("tuple" if as_tuple else None))
 
     def _input_names(self) -> list[str]:
         ours = {theirs: name for name, theirs in self.client.input_names.items()}
@@ -123,7 +128,7 @@ class ServedModule(torch.nn.Module):
             return None
         return loss
 
-    def _own_class(self) -> type["ServedModule"]:
+    def _own_class(self, record: VersionRecord) -> type["ServedModule"]:
         """transformers finds a model's inputs and labels by its class's name and `forward`."""
         ours = {theirs: name for name, theirs in self.client.output_names.items()}
         outputs = {ours.get(output.name, output.name) for output in self.client.spec.outputs}
@@ -132,6 +137,8 @@ class ServedModule(torch.nn.Module):
         name = (getattr(self.config, "architectures", None) or [usual_name])[0]
         inputs = [n for n in self._input_names() if n.isidentifier() and not keyword.iskeyword(n)]
         others = [*(_SPAN_LABELS if has_spans else ["labels"]), "return_dict"]
+        # A Trainer would drop the columns that must be refused, were they not named here.
+        others += filter(str.isidentifier, record.absent_inputs)
         parameter = inspect.Parameter
         parameters = {"self": parameter("self", parameter.POSITIONAL_ONLY)}
         for names, kind in (
@@ -147,6 +154,24 @@ class ServedModule(torch.nn.Module):
 
         vars(forward)["__signature__"] = inspect.Signature(list(parameters.values()))
         return type(str(name), (ServedModule,), {"forward": forward})
+
+
+def _returned(values: dict[str, Any], kind: str | None) -> Any:
+    """The outputs in the form in which the original module gave them."""
+    if kind == "tensor":
+        return next(iter(values.values()))
+    if kind == "namedtuple":
+        return _named_tuple(tuple(values))(*values.values())
+    if kind in ("tuple", "list"):
+        return (tuple if kind == "tuple" else list)(values.values())
+    from fastnn_client._clients.module_outputs import ModuleOutputs
+
+    return ModuleOutputs(values)
+
+
+@cache
+def _named_tuple(names: tuple[str, ...]) -> Any:
+    return namedtuple("Outputs", names, rename=True)
 
 
 def _on_cpu(value: Any) -> Any:

@@ -1,6 +1,8 @@
-"""A model's config.pbtxt."""
+"""A model's config.pbtxt, and the record that it holds of each version."""
 
 import re
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,17 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from fastnn_client._errors import InputError
-from fastnn_client._protocol.served_model import FORMAT_PARAMETER, FORMAT_VERSION
+from fastnn_client._protocol.served_model import (
+    CHECKPOINT_FOLDER,
+    FORMAT_PARAMETER,
+    FORMAT_VERSION,
+    RECORD_FILE,
+    TOKENIZER_PARAMETER_PREFIX,
+    VERSION_PARAMETER_PREFIX,
+    VersionRecord,
+    read_record,
+)
+from fastnn_client.processors.packed_tokenizer import pack, tokenizer_files
 
 ModelConfig = Any  # tritonclient's message, which has no type stubs
 
@@ -46,3 +58,39 @@ def version_numbers(folder: Path) -> list[int]:
     """The versions in a model's folder, oldest first."""
     names = (entry.name for entry in folder.glob("[0-9]*") if entry.is_dir())
     return sorted(int(name) for name in names if re.fullmatch(r"0|[1-9][0-9]*", name))
+
+
+def version_records(folder: Path, config: ModelConfig) -> dict[int, VersionRecord]:
+    """The record of each version. Its own file wins, as folders get moved and renumbered."""
+    records, parameters = {}, parameters_of(config)
+    for number in version_numbers(folder):
+        if (file := folder / str(number) / RECORD_FILE).is_file():
+            record = VersionRecord.from_json(file.read_bytes(), str(file))
+            needs_code = any("auto_map" in settings for settings in record.settings.values())
+            if (
+                record.format == 2
+                or needs_code
+                or (record.tokenizer and not record.tokenizer_files)
+            ):
+                record = replace(record, folder=str(file.parent.resolve()))
+            records[number] = record
+        else:
+            records[number] = read_record(parameters, number)
+    return records
+
+
+def set_records(config: ModelConfig, records: Mapping[int, VersionRecord], folder: Path) -> None:
+    """Make `config` hold these records of the model `folder` alone, each with its tokenizer."""
+    before = parameters_of(config)
+    for key in before:
+        if key.startswith((VERSION_PARAMETER_PREFIX, TOKENIZER_PARAMETER_PREFIX)):
+            del config.parameters[key]
+    general = parameters_of(config)
+    for number, record in records.items():
+        if record != read_record(general, number):
+            config.parameters[f"{VERSION_PARAMETER_PREFIX}{number}"].string_value = record.to_json()
+        if record.tokenizer_files:
+            key = TOKENIZER_PARAMETER_PREFIX + record.tokenizer_files
+            if key not in before:  # the version was copied here from another model
+                before[key] = pack(tokenizer_files(folder / str(number) / CHECKPOINT_FOLDER))
+            config.parameters[key].string_value = before[key]

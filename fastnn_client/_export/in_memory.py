@@ -11,6 +11,7 @@ import torch
 from fastnn_client._errors import InputError
 from fastnn_client._export.origin import Origin, find_origin, tasks_of
 from fastnn_client._export.signature import Flattened
+from fastnn_client._export.signature import is_transformers as is_transformers
 from fastnn_client.processors._table import processor_class
 from fastnn_client.processors.dummy_inputs import dummy_tokens
 from fastnn_client.processors.heads import CheckpointFacts
@@ -23,10 +24,6 @@ def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
         return unwrapped(model.module)
     compiled = getattr(model, "_orig_mod", None)  # what torch.compile wraps
     return model if compiled is None else unwrapped(compiled)
-
-
-def is_transformers(model: torch.nn.Module) -> bool:
-    return any(base.__name__ == "PreTrainedModel" for base in type(model).__mro__)
 
 
 def config_of(model: Any) -> dict[str, Any]:

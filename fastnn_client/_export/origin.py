@@ -11,12 +11,22 @@ from typing import TYPE_CHECKING, Any
 
 from fastnn_client._errors import InputError
 from fastnn_client.processors._table import TASKS, processor_class
-from fastnn_client.processors.checkpoints import WITHOUT_WEIGHTS
+from fastnn_client.processors.checkpoints import (
+    WITHOUT_WEIGHTS,
+    fetch_without_weights,
+    read_settings,
+)
 
 if TYPE_CHECKING:
     from fastnn_client.processors.heads import CheckpointFacts
 
-_WEIGHTS = ("*.safetensors", "*.bin", "*.py")
+ADAPTER_FILE = "adapter_config.json"
+NEEDS_CODE = (
+    "needs its own Python code to load. Read that code, and if you trust it, pass "
+    "--trust-remote-code (trust_remote_code=True)"
+)
+IN_PYTHON = "Load it in Python with its own class, and give the model to export_model"
+_WEIGHTS = ("*.safetensors", "*.bin", "*.py", "[0-9]*_*/*")
 
 
 class UnknownCheckpoint(InputError):
@@ -40,7 +50,9 @@ class Origin:
 
     @property
     def architecture(self) -> str:
-        return str((self.config.get("architectures") or ["model of no stated class"])[0])
+        is_timm = "pretrained_cfg" in self.config
+        unstated = "TimmWrapperForImageClassification" if is_timm else "model of no stated class"
+        return str((self.config.get("architectures") or [unstated])[0])
 
     def tasks(self) -> list[str]:
         """The tasks that it suits, in the table's order. There is at least one."""
@@ -53,7 +65,8 @@ class Origin:
             )
         advice = "Load it in Python, and give the model to export_model"
         for task in TASKS:
-            if self.architecture.endswith(processor_class(task).head.unused_heads):
+            head = processor_class(task).head
+            if head.name == task and self.architecture.endswith(head.unused_heads):
                 advice = f"With --task {task} it is used without its head"
         raise InputError(
             f"{self.checkpoint} is a {self.architecture}, which is not supported: no task is for "
@@ -95,6 +108,15 @@ class Origin:
 
         return CheckpointFacts(self.architecture, self.config, self.has_file)
 
+    def files(self, trust_remote_code: bool) -> Path:
+        """A folder with all but its main weights."""
+        folder = fetch_without_weights(self.checkpoint, self.commit, trust_remote_code)
+        for module in (self.commit and read_settings(folder, "modules.json")) or ():
+            if module["type"].endswith(("Dense", "LayerNorm")):  # asking for a file fetches it
+                names = ("model.safetensors", "pytorch_model.bin")
+                any(self.has_file(f"{module['path']}/{name}") for name in names)
+        return folder
+
     def has_file(self, name: str) -> bool:
         if not self.commit:
             return Path(self.checkpoint, name).is_file()
@@ -105,7 +127,28 @@ class Origin:
 
 
 def tasks_of(facts: "CheckpointFacts") -> list[str]:
-    return [task for task in TASKS if processor_class(task).head.suits(facts)]
+    """Of the tasks that share a head, only the first."""
+    heads = {task: processor_class(task).head for task in TASKS}
+    return [task for task, head in heads.items() if head.name == task and head.suits(facts)]
+
+
+def require_known_class(origin: Origin, trust_remote_code: bool) -> None:
+    """transformers would load a subclass's checkpoint as the stock class, without a word."""
+    import transformers
+
+    name, is_stated = origin.architecture, origin.config.get("architectures")
+    if not is_stated or name.lower() in map(str.lower, vars(transformers)["__all__"]):
+        return
+    own_code = [str(path) for path in (origin.config.get("auto_map") or {}).values()]
+    if own_code and not trust_remote_code:
+        raise InputError(f"{origin.checkpoint} {NEEDS_CODE}")
+    is_declared = any(path.endswith(f".{name}") for path in own_code)
+    if not (is_declared or origin.has_file("modules.json")):
+        raise InputError(
+            f"{origin.checkpoint} is a {name}, which transformers {transformers.__version__} does "
+            f'not have. {IN_PYTHON}. If it is a stock model, correct "architectures" in its '
+            "config.json"
+        )
 
 
 def plain_name(name: str) -> str:
@@ -118,7 +161,9 @@ def find_origin(checkpoint: str | os.PathLike[str], commit: str | None = None) -
     if path.is_dir():
         file = path / "config.json"
         if not file.is_file():
-            raise InputError(f"{name} has no config.json, so it is not a transformers checkpoint")
+            raise InputError(
+                f"{name} has no config.json, so it is not a transformers checkpoint{hint_in(path)}"
+            )
         files = {one for pattern in (*_WEIGHTS, *WITHOUT_WEIGHTS) for one in path.glob(pattern)}
         name, revision = str(path.resolve()), fingerprint(files)
     elif path.exists():
@@ -135,6 +180,16 @@ def find_origin(checkpoint: str | os.PathLike[str], commit: str | None = None) -
     if not isinstance(config, dict):
         raise InputError(f"the config.json of {name} is not a JSON object")
     return Origin(name, revision, config)
+
+
+def hint_in(folder: Path) -> str:
+    """For the folder of a whole training run."""
+    saves = sorted(folder.glob("checkpoint-*"), key=lambda save: (len(save.name), save.name))
+    return f". Did you mean {saves[-1]}?" if saves else ""
+
+
+def is_adapter(checkpoint: str | os.PathLike[str]) -> bool:
+    return Path(checkpoint, ADAPTER_FILE).expanduser().is_file()
 
 
 def _hub_file(repository: str, name: str, commit: str | None) -> Path:

@@ -1,14 +1,20 @@
 """Finds the axes that a module leaves free, and makes batches of other shapes to check it on."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
 from fastnn_client._errors import InputError
-from fastnn_client._export.signature import Batch, Flattened
+from fastnn_client._export.signature import Batch, Flattened, is_transformers
+from fastnn_client.processors.checkpoints import position_limit
 
 _LONG = 300
+_UNSTATED_LENGTH = 2048
+# Just past the window of Mistral and Phi-3; and further while attention takes under a gigabyte.
+_AT_LEAST, _AT_MOST, _ATTENTION_SCORES = 4200, 8192, 2**28
 Sizes = dict[tuple[str, int], int]  # for each free axis of an input, another size that works
 
 
@@ -38,12 +44,25 @@ def mirrored(batch: Batch) -> Batch:
     return {k: -x if x.is_floating_point() and "mask" not in k else x for k, x in batch.items()}
 
 
-def lengthened(batch: Batch, sizes: Sizes) -> list[Batch]:
-    """A long sequence, as a model may change its ways past some window. Images would be huge."""
+def longest_input(model: Any) -> int | None:
+    """The tokens at which a transformers model is checked: all that it takes, if memory allows."""
+    if not is_transformers(model) or model.main_input_name != "input_ids":
+        return None
+    config = model.config.get_text_config()
+    affordable = math.isqrt(_ATTENTION_SCORES // (getattr(config, "num_attention_heads", 1) or 1))
+    return min(position_limit(config) or _UNSTATED_LENGTH, max(affordable, _AT_LEAST), _AT_MOST)
+
+
+def lengthened(batch: Batch, sizes: Sizes, longest: int | None, batched: bool) -> list[Batch]:
+    """Long sequences, as a model may change its ways past some window. Images would be huge."""
     names = [name for name, _ in sizes]
     if not names or len(set(names)) < len(names) or max(sizes.values()) > _LONG:
         return []
-    return [padded(resized(batch, dict.fromkeys(sizes, _LONG)))]
+    batches = [padded(resized(batch, dict.fromkeys(sizes, _LONG)))]
+    if longest:
+        row = with_rows(batch, 1) if batched else batch
+        batches.append(resized(row, dict.fromkeys(sizes, longest)))
+    return batches
 
 
 def runs(module: Flattened, batch: Batch) -> bool:

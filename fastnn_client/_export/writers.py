@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -32,7 +32,10 @@ _DTYPES = (*_FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int
 _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 # These take lengths or indices that must lie on the CPU, wherever the data is.
 _CPU_OPERATORS = ("aten::_pack_padded_sequence", "aten::_pad_packed_sequence", "aten::tensor_split")
-_LIBRARIES = ("torch.onnx", "torch.export", "torch._export", "torch.fx", "onnxscript", "onnx_ir")
+_LIBRARIES = (
+    *("torch.onnx", "torch.export", "torch._export", "torch.fx", "onnxscript", "onnx_ir"),
+    *("onnxruntime", "transformers", "sentence_transformers"),
+)
 _QUIET = threading.RLock()
 
 
@@ -41,7 +44,7 @@ class Format:
     backend: str
     file: str
     dtypes: tuple[torch.dtype, ...]  # of inputs and outputs
-    writers: tuple[Writer, ...]  # tried in turn
+    writers: tuple[Writer, ...]  # tried in turn. With none, the original itself is served
     adapt: Callable[[Path, Sequence[Port]], bool]  # to the backend; true if it needs the CPU
     read: Callable[[Path, Sequence[Port]], Runner]
 
@@ -189,6 +192,9 @@ FORMATS = {
         read=_read_torchscript,
     ),
 }
+FORMATS["transformers"] = replace(
+    FORMATS["torchscript"], backend="transformers", file="transformers.json", writers=()
+)
 
 
 @contextmanager
@@ -201,10 +207,27 @@ def quietly() -> Iterator[None]:
     with _QUIET, warnings.catch_warnings(), ExitStack() as stack:
         warnings.filterwarnings("ignore", module=r"(torch|transformers|onnx|copyreg|fastnn_client)")
         warnings.filterwarnings("ignore", category=TracerWarning)
-        for logger in map(logging.getLogger, (*_LIBRARIES, "transformers")):
+        for logger in map(logging.getLogger, _LIBRARIES):
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL)
         yield
+
+
+@contextmanager
+def without_load_report() -> Iterator[None]:
+    """What transformers would report is checked here."""
+    from transformers.utils import logging
+
+    # Downloads keep their progress bars; mapping weights takes a moment and needs none.
+    set_hook = getattr(
+        logging, "set_tqdm_hook", lambda hook: None
+    )  # transformers 4 has no such bar
+    with quietly():
+        hook = set_hook(lambda bar, args, options: bar(*args, **{**options, "disable": True}))
+        try:
+            yield
+        finally:
+            set_hook(hook)
 
 
 @contextmanager

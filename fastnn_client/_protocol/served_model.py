@@ -5,7 +5,7 @@ All versions share one config, so each has a parameter of its own there, which h
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,8 +18,9 @@ TASK_PARAMETER = "fastnn_task"
 CHECKPOINT_PARAMETER = "fastnn_checkpoint"
 FORMAT_PARAMETER = "fastnn_format"
 VERSION_PARAMETER_PREFIX = "fastnn_version_"  # and the number: see VersionRecord
+TOKENIZER_PARAMETER_PREFIX = "fastnn_tokenizer_"  # and a digest of the files that it holds
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RECORD_FILE = "fastnn.json"  # in the version's folder
 CHECKPOINT_FOLDER = "checkpoint"  # beside it: the checkpoint without its weights
 
@@ -30,6 +31,9 @@ _SETTINGS_FILE = re.compile(
     rf"({_MODULE_FOLDER}/)?config\.json|modules\.json|config_sentence_transformers\.json"
     r"|(preprocessor|processor|sentence_bert)_config\.json"
 )
+_OPTIONS = {"labels", "problem_type", "normalize", "similarity", "prompts", "include_prompt"}
+_KINDS = {"format": int, "difference": float, "absent_inputs": list, "added_axis": list}
+_KINDS |= {"settings": dict, "options": dict}
 
 
 @dataclass(frozen=True)
@@ -39,13 +43,20 @@ class VersionRecord:
     Attributes:
         format: The format in which the version was exported.
         task: What it is for.
-        checkpoint: The Hub id or the folder that it was exported from.
+        checkpoint: The Hub id that it was exported from. Before format 3, also a folder.
         revision: The commit of a Hub id.
         architecture: Its transformers class.
         weights: A digest that changes with its weights.
         tokenizer: Its tokenizer's fingerprint.
         settings: The checkpoint's small JSON files by name: labels, image settings, pooling.
-        folder: Where the version's folder lay when the config was written.
+        folder: Where the version's folder lies, in format 2 and on the local Triton.
+        tokenizer_files: The digest under which the config holds its tokenizer.
+        precision: `fp16` or `int8`, where its weights were made smaller.
+        difference: How far that moved its outputs, as a share of the largest.
+        absent_inputs: What the original also took, and what would have changed its answer.
+        returns: How a plain module gave its outputs: `tensor`, `tuple`, `list` or `namedtuple`.
+        added_axis: The outputs whose last axis, of size 1, is there only for Triton.
+        options: The processor's options, for a model that takes raw text.
     """
 
     format: int | None = None
@@ -57,6 +68,13 @@ class VersionRecord:
     tokenizer: str | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
     folder: str | None = None
+    tokenizer_files: str | None = None
+    precision: str | None = None
+    difference: float | None = None
+    absent_inputs: Sequence[str] = field(default_factory=list)
+    returns: str | None = None
+    added_axis: Sequence[str] = field(default_factory=list)
+    options: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def config(self) -> Mapping[str, Any]:
@@ -68,6 +86,15 @@ class VersionRecord:
     def labels(self) -> tuple[str, ...] | None:
         """The names of its labels, by id, if it has more than `LABEL_0`."""
         return label_names(self.config)
+
+    def refuse_absent_inputs(self, batch: Mapping[Any, Any], model_name: str) -> None:
+        """Other keys that a model lacks are left out of a request."""
+        for name in self.absent_inputs:
+            if batch.get(name) is not None:
+                raise InputError(
+                    f"model {model_name!r} was exported without the input {name}, which would "
+                    f"change its answer. Leave it out, or export with an example= that has {name}"
+                )
 
     def find_files(self) -> Path | None:
         """Its checkpoint's files, unless their folder is gone or holds another export by now."""
@@ -91,13 +118,14 @@ class VersionRecord:
             given = json.loads(text)
             known = {one.name for one in fields(cls)}
             values = {name: value for name, value in given.items() if name in known}
-            kinds = {"format": int, "settings": dict}
             for name, value in values.items():
-                if not isinstance(value, kinds.get(name, str)):
+                if not isinstance(value, _KINDS.get(name, str)):
                     raise ValueError(f"its {name} is a {type(value).__name__}")
             record = cls(**values)
             if not all(map(_SETTINGS_FILE.fullmatch, record.settings)):
                 raise ValueError("its settings are not named as a checkpoint's JSON files")
+            if not record.options.keys() <= _OPTIONS:
+                raise ValueError("it has options that no export writes")
             paths = (module.get("path") for module in record.settings.get("modules.json", ()))
             if not all(re.fullmatch(f"({_MODULE_FOLDER})?", path or "") for path in paths):
                 raise ValueError("one of its modules lies outside the checkpoint")

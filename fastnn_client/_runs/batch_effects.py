@@ -66,6 +66,7 @@ async def _differ(
     together = await send(rows)
     left = caller.processor.padding_side == "left"
     is_half = any(one.datatype in ("FP16", "BF16") for one in model.spec.outputs)
+    is_half = is_half or model.record.precision == "fp16"
     rounding = _HALF_ROUNDING if is_half else _ROUNDING
     for place in range(1, len(rows)):
         alone = await send(rows[place : place + 1])

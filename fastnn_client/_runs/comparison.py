@@ -91,6 +91,11 @@ def compare(
     `predict`.
     """
     model = ServedModel.of(client)
+    if any(declared.datatype == "BYTES" for declared in model.spec.inputs):
+        raise InputError(
+            f"model {model.name!r} takes raw text or files, and a local module takes tensors: "
+            "compare with the model behind it, or use --against"
+        )
     fitted, pace = fit_processor(processor, client, model), Pace(concurrency, batch_tokens)
     run = _SideBySide(client, client._blocking_session(), model, fitted, pace, {})
     run.module, run.joins_rows = local_module, True

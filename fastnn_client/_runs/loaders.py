@@ -46,8 +46,10 @@ class LoaderBatches(Processor[Any]):
         return Row({"batch": snapshot(inputs)}, context=rows)
 
     def decode(self, outputs: Sequence[Mapping[str, Any]], rows: Sequence[Row]) -> Any:
-        (output,) = outputs[0].values()
-        return output
+        ((name, output),) = outputs[0].items()
+        model = self.served_model
+        is_flat = model and model.outputs[name].name in model.record.added_axis
+        return output.squeeze(-1) if is_flat else output
 
     def target(self, example: Any) -> Any:
         return _separate(example)[1]

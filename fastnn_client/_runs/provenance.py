@@ -15,6 +15,7 @@ from fastnn_client._reports.server_times import ServerTimes
 from fastnn_client._runs import loop
 from fastnn_client._transports.deadline import Deadline
 from fastnn_client._transports.waiting import run_blocking
+from fastnn_client.processors.building import checkpoint_used
 
 _ASKING_SECONDS = 2
 
@@ -37,7 +38,7 @@ def describe_run(
         data=name if isinstance(name, str) else type(data).__name__,
         fingerprint=fingerprint,
         options=shown_options(run.processor) | chosen,
-        checkpoint=run.model.record.checkpoint or "",
+        checkpoint=checkpoint_used(run.processor, run.model),
         device=run.model.spec.parameters.get("fastnn_device", ""),
         server=", ".join(addresses),
         server_version=_server_version(run),

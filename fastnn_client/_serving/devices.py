@@ -11,6 +11,12 @@ from tritonclient.grpc.model_config_pb2 import ModelInstanceGroup
 from fastnn_client._errors import InputError
 from fastnn_client._export.config import ModelConfig
 
+# The backends that the local Triton brings, and what each imports.
+STAND_INS = {
+    "onnxruntime": ("onnxruntime",),
+    "pytorch": ("torch",),
+    "transformers": ("torch", "transformers", "PIL", "fastnn_client"),
+}
 _PARAMETER = "fastnn_device"
 
 
@@ -40,7 +46,7 @@ class Device:
     def place(self, name: str, config: ModelConfig, backend: str, imports: Collection[str]) -> None:
         """Tell a stand-in, or a Python model that has our parameter, to run here."""
         groups, cpu = config.instance_group, ModelInstanceGroup.KIND_CPU
-        is_free = backend in ("onnxruntime", "pytorch") and not any(g.kind == cpu for g in groups)
+        is_free = backend in STAND_INS and not any(g.kind == cpu for g in groups)
         if self.name == "cpu" or not (is_free or _PARAMETER in config.parameters):
             return
         if "onnxruntime" in imports and self.format != "onnx":

@@ -8,8 +8,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from fastnn_client._errors import require_extra
-from fastnn_client._export.cache import announce, cached
-from fastnn_client._serving.distribution import pip
+from fastnn_client._export.cache import announce, cached, pip
 from fastnn_client._serving.interpreters import Interpreter
 
 _NUMPY = "numpy==1.26.4"
@@ -52,6 +51,8 @@ def build_environment(
 
     site_packages = folder / f"lib/python{python.version}/site-packages"
     site_packages.mkdir(parents=True)
+    if "fastnn_client" in imports:
+        (site_packages / "fastnn_client").symlink_to(Path(__file__).parents[1])
     (site_packages / "fastnn.pth").write_text("\n".join([*lines, _WITHOUT_CURRENT_FOLDER, ""]))
     (folder / "pyvenv.cfg").write_text(
         f"home = {Path(python.base).parent}\ninclude-system-site-packages = false\n"

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from fastnn_client._errors import FastNNError, InputError
 from fastnn_client._export.cache import cache_folder
-from fastnn_client._serving.devices import Device
+from fastnn_client._serving.devices import STAND_INS, Device
 from fastnn_client._serving.distribution import check_platform, fetch_distribution
 from fastnn_client._serving.environment import build_environment
 from fastnn_client._serving.interpreters import find_interpreter
@@ -230,10 +230,9 @@ def _may_come_from_cache(error: BaseException, view: Path) -> bool:
 def _lay_out_backends(folder: Path, python_backend: Path) -> None:
     folder.mkdir()
     (folder / "python").symlink_to(python_backend)
-    for name in ("onnxruntime", "pytorch"):
-        (folder / name).mkdir()
-        shutil.copy(RUNTIME / f"{name}_backend.py", folder / name / "model.py")
-        shutil.copy(RUNTIME / "stand_in.py", folder / name)
+    for name in STAND_INS:
+        shutil.copytree(RUNTIME, folder / name, ignore=shutil.ignore_patterns("probe", "__*"))
+        (folder / name / f"{name}_backend.py").rename(folder / name / "model.py")
 
 
 def _claim_ports(wanted: dict[str, int | None]) -> dict[str, int]:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from fastnn_client._errors import InputError
 from fastnn_client._export.cache import announce, cache_folder, cached, delete_unused, in_use
@@ -18,10 +19,11 @@ from fastnn_client._export.config import (
     check_format,
     parameters_of,
     read_config,
+    set_records,
+    version_records,
     write_config,
 )
-from fastnn_client._export.origin import Origin, find_origin
-from fastnn_client._export.version_folder import set_records, version_records
+from fastnn_client._export.origin import Origin, find_origin, fingerprint, plain_name
 from fastnn_client._protocol.served_model import (
     CHECKPOINT_PARAMETER,
     FORMAT_PARAMETER,
@@ -29,12 +31,12 @@ from fastnn_client._protocol.served_model import (
     VersionRecord,
     read_record,
 )
-from fastnn_client._serving.devices import Device
+from fastnn_client._serving.devices import STAND_INS, Device
 
 BUNDLED = (Path(__file__).parents[1] / "model_repository").resolve()
 _BUNDLED_DEFAULTS = ("simple", "distilbert-squad")  # the others take a gigabyte of memory each
 _WEIGHTS_PARAMETER = "fastnn_weights"
-_RECIPE = 2  # raise it when the exporter changes what it writes
+_RECIPE = 3  # raise it when the exporter changes what it writes
 
 logger = logging.getLogger(__name__)
 
@@ -56,8 +58,8 @@ class Model:
     @property
     def imports(self) -> set[str]:
         """The top-level modules that serving it imports."""
-        if module := {"onnxruntime": "onnxruntime", "pytorch": "torch"}.get(self.backend):
-            return {module}
+        if (backend := self.backend) in STAND_INS:
+            return set(STAND_INS[backend])
         return {name for file in self.folder.glob("*/*.py") for name in _imports_of(file)}
 
     @property
@@ -104,7 +106,8 @@ def select_models(repository: Path, names: Sequence[str] | None) -> list[Model]:
     present = model_names(repository)
     if names is None:
         names = _BUNDLED_DEFAULTS if repository == BUNDLED else present
-    for name in names:
+    wanted = list(names)
+    for name in wanted:
         if name not in present:
             close = difflib.get_close_matches(name, present, n=1)
             hint = f" Did you mean '{close[0]}'?" if close else ""
@@ -117,7 +120,9 @@ def select_models(repository: Path, names: Sequence[str] | None) -> list[Model]:
                 f"the model folder '{name}' has a space or a shell character: rename it"
             )
         check_format(repository / name)
-    return [Model(repository / name) for name in dict.fromkeys(names)]
+        steps = read_config(repository / name).ensemble_scheduling.step  # Triton loads them too
+        wanted += sorted({step.model_name for step in steps}.intersection(present) - set(wanted))
+    return [Model(repository / name) for name in dict.fromkeys(wanted)]
 
 
 def lay_out(
@@ -156,7 +161,7 @@ def _config_to_show(model: Model, device: Device, allow_image_urls: bool) -> Mod
     if FORMAT_PARAMETER in config.parameters:
         records, parameters = version_records(model.folder, config), parameters_of(config)
         if not all(_leads_to(read_record(parameters, n), own) for n, own in records.items()):
-            set_records(config, records)
+            set_records(config, records, model.folder)
     return None if config == read_config(model.folder) else config
 
 
@@ -172,7 +177,8 @@ def _link_with_export(model: Model, shown: Path, device: Device, held: ExitStack
     exported = held.enter_context(cached_export(origin, recorded[TASK_PARAMETER], device))
     config.backend = read_config(exported).backend
     device.place(model.folder.name, config, config.backend, Model(exported).imports)
-    set_records(config, version_records(exported, config))
+    config.parameters.MergeFrom(read_config(exported).parameters)
+    set_records(config, version_records(exported, config), exported)
     link_model(model.folder, shown, config)
     (shown / "1").symlink_to(exported / "1")
 
@@ -206,23 +212,41 @@ def cached_export(
     """Yield the model's folder. No other process deletes it before the block ends."""
 
     def build(repository: Path) -> None:
+        from fastnn_client._export.conversion import Unfaithful
         from fastnn_client._export.exporter import export_model
 
-        export_model(
-            origin.checkpoint,
-            repository,
-            task=task,
-            format=device.format,
-            trust_remote_code=trust_remote_code,
-        )
+        options: dict[str, Any] = {"task": task, "trust_remote_code": trust_remote_code}
+        try:
+            export_model(origin.checkpoint, repository, format=device.format, **options)
+        except Unfaithful:
+            announce("No export answers as the checkpoint does, so transformers will run it")
+            export_model(origin.checkpoint, repository, format="transformers", **options)
 
     repository = cached(_key(origin, task, device), build)
     with in_use(repository):
-        # Each save of a training run would otherwise leave another copy of the weights.
-        for other in repository.parent.glob("[!.]*"):
-            if other != repository:
-                delete_unused(other)
+        _delete_others(repository)
         yield repository / origin.model_name
+
+
+def cached_merge(adapter: Path, trust_remote_code: bool) -> Path:
+    """The checkpoint that a LoRA adapter's folder stands for."""
+    from fastnn_client._export.adapters import base_of, save_merged
+
+    name, place = plain_name(adapter.name), hashlib.sha256(bytes(adapter)).hexdigest()[:12]
+    state = f"{fingerprint(adapter.rglob('*'))}-{base_of(adapter)[1].revision[:12]}"
+    folder = cached(
+        f"merged/{name}-{place}/{state}",
+        lambda new: save_merged(adapter, new / name, trust_remote_code),
+    )
+    _delete_others(folder)
+    return folder / name
+
+
+def _delete_others(folder: Path) -> None:
+    """Each save of a training run would otherwise leave another copy of the weights."""
+    for other in folder.parent.glob("[!.]*"):
+        if other != folder:
+            delete_unused(other)
 
 
 def is_exported(origin: Origin, task: str, device: Device) -> bool:

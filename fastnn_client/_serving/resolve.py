@@ -13,7 +13,9 @@ from fastnn_client._export.config import (
     ModelConfig,
     parameters_of,
     read_config,
+    set_records,
     version_numbers,
+    version_records,
     write_config,
 )
 from fastnn_client._export.origin import (
@@ -21,10 +23,11 @@ from fastnn_client._export.origin import (
     UnknownCheckpoint,
     find_origin,
     fingerprint,
+    hint_in,
+    is_adapter,
     plain_name,
     tasks_of,
 )
-from fastnn_client._export.version_folder import set_records, version_records
 from fastnn_client._protocol.served_model import (
     CHECKPOINT_FOLDER,
     CHECKPOINT_PARAMETER,
@@ -37,6 +40,7 @@ from fastnn_client._serving.local import COMPLETE_CONFIGS, LocalTriton
 from fastnn_client._serving.repository import (
     BUNDLED,
     cached_export,
+    cached_merge,
     is_exported,
     link_model,
     model_names,
@@ -68,6 +72,7 @@ def find_model(
     *,
     version: str | int | None = None,
     prefer_bundled: bool = False,
+    trust_remote_code: bool = False,
 ) -> LocalModel:
     """Look up a bundled name, a Hub id, a checkpoint folder, a Triton model folder or an ONNX file.
 
@@ -76,6 +81,8 @@ def find_model(
     """
     bundled = model_names(BUNDLED)
     path = BUNDLED / name if name in bundled else Path(name).expanduser().absolute()
+    if is_adapter(path):
+        name = str(path := cached_merge(path.resolve(), trust_remote_code))
     if _is_model_folder(path):
         return _from_model_folder(path, version)
     if path.suffix.lower() == ".onnx" and not path.is_dir():
@@ -87,7 +94,7 @@ def find_model(
             raise InputError(f"{name} is a repository: name a model, as in {Path(name, inside[0])}")
         raise InputError(
             f"{name} has no config.json, as a checkpoint has, and no config.pbtxt or version, as "
-            "a Triton model folder has"
+            f"a Triton model folder has{hint_in(path)}"
         )
     try:
         origin = find_origin(name)
@@ -205,7 +212,7 @@ def _add_checkpoint(
         config = read_config(BUNDLED / bundled)
         config.parameters[CHECKPOINT_PARAMETER].string_value = origin.checkpoint
         record = replace(read_record(parameters_of(config), 1), revision=origin.commit)
-        set_records(config, {1: replace(record, weights=origin.revision)})
+        set_records(config, {1: replace(record, weights=origin.revision)}, link)
         link_model(BUNDLED / bundled, link, config)
     else:
         export = cached_export(origin, task, device, trust_remote_code=trust_remote_code)
@@ -254,4 +261,4 @@ def _record_weights(config: ModelConfig, folder: Path) -> None:
     for number, record in records.items():
         weights = record.weights or fingerprint((folder / str(number)).iterdir())
         records[number] = replace(record, weights=weights)
-    set_records(config, records)
+    set_records(config, records, folder)

@@ -16,7 +16,7 @@ from fastnn_client.processors.file_columns import (
     FileColumns,
 )
 from fastnn_client.processors.heads import Head
-from fastnn_client.processors.labels import ClassId
+from fastnn_client.processors.labels import CheckpointLabels, ClassId
 from fastnn_client.processors.vision.base import ImageProcessor
 
 if TYPE_CHECKING:
@@ -69,7 +69,14 @@ class ImageClassificationProcessor(ImageProcessor[Classification], Classifier):
 
     @classmethod
     def saved_options(cls, config: Mapping[str, Any]) -> dict[str, Any]:
-        return {"problem_type": config.get("problem_type")}
+        options = {"problem_type": config.get("problem_type")}
+        if (
+            "pretrained_cfg" in config
+        ):  # timm lists its labels in its own way, or leaves ImageNet's out
+            from transformers import TimmWrapperConfig
+
+            options["labels"] = CheckpointLabels(TimmWrapperConfig.from_dict(dict(config)).id2label)
+        return options
 
     @classmethod
     def read_row(cls, cells: Mapping[str, Any], reader: CellReader) -> dict[str, Any]:

@@ -7,5 +7,5 @@ def test_each_export_adds_a_version_and_none_is_overwritten(fastnn, classifier):
     first = Path("models/mine/1/model.onnx").read_bytes()
     assert fastnn(*command).code == 0
     assert "never overwritten" in fastnn(*command, "--version", 1).failure()
-    assert {path.name for path in Path("models/mine").iterdir()} == {"1", "2", "config.pbtxt"}
+    assert {path.name for path in Path("models/mine").glob("[0-9]")} == {"1", "2"}
     assert Path("models/mine/1/model.onnx").read_bytes() == first

@@ -12,7 +12,7 @@ import transformers as hf
 from server_watch import watched
 from text.tiny_checkpoints import SENTIMENTS, TAGS, save_checkpoint, sentence, wordpiece_tokenizer
 
-from fastnn_client import FastNNClient, LocalTriton, export_model
+from fastnn_client import FastNNClient, InputError, LocalTriton, export_model
 
 TOKENIZER = wordpiece_tokenizer()
 TEXTS = [sentence(3 + number, number) for number in range(7)]
@@ -150,6 +150,13 @@ def test_it_is_called_and_read_as_the_local_model_is(served, caplog):
         twin.client.close()
     assert module(ids).loss is None and not caplog.text
     assert module(ids, labels=torch.tensor([7])).loss is None and "gives no loss" in caplog.text
+
+
+def test_positions_that_the_export_lacks_are_refused_also_in_a_trainer(served, tmp_path):
+    rows = [{"input_ids": [5, 6], "position_ids": [3, 4], "labels": [5, 6]}]
+    arguments = hf.TrainingArguments(tmp_path, report_to=[], use_cpu=True, disable_tqdm=True)
+    with pytest.raises(InputError, match="without the input position_ids"):
+        hf.Trainer(served["gpt"][1], arguments).evaluate(datasets.Dataset.from_list(rows))
 
 
 @pytest.mark.full

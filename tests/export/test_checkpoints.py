@@ -10,9 +10,12 @@ import transformers as hf
 from server_watch import watched
 from serving.reference_client import infer
 from serving.repositories import config_of, parameters_of, serving
+from text.tiny_checkpoints import wordpiece_tokenizer
 
-from fastnn_client import InputError, LocalTriton, export_model
+from fastnn_client import FastNNClient, InputError, LocalTriton, export_model
+from fastnn_client.processors import EmbeddingProcessor
 
+TOKENIZER = wordpiece_tokenizer()
 TEXT = {
     "vocab_size": 50,
     "hidden_size": 16,
@@ -109,8 +112,7 @@ def test_each_task_is_found_exported_and_served(exported, task):
     assert parameters_of(root / "models" / task) == {
         "fastnn_version_1": ANY,
         "fastnn_task": task,
-        "fastnn_checkpoint": str(root / task),
-        "fastnn_format": "2",
+        "fastnn_format": "3",
     }
     assert_serves(server, task, models[task], MODELS[task][1])
 
@@ -118,16 +120,6 @@ def test_each_task_is_found_exported_and_served(exported, task):
 def test_torchscript_has_the_same_names(exported):
     _, server, models = exported
     assert_serves(server, "traced", models["question-answering"], MODELS["question-answering"][1])
-
-
-def test_a_model_in_memory_records_its_checkpoint_only_while_the_labels_match(tmp_path):
-    save("text-classification", tmp_path / "base")
-    model = hf.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base")
-    same = export_model(model, tmp_path, name="same", format="torchscript")
-    model.config.id2label = {0: "bad", 1: "good"}
-    relabelled = export_model(model, tmp_path, name="relabelled", format="torchscript")
-    assert parameters_of(same)["fastnn_checkpoint"] == str(tmp_path / "base")
-    assert "fastnn_checkpoint" not in parameters_of(relabelled)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -257,7 +249,7 @@ def test_a_head_that_was_never_trained_is_refused(tmp_path):
 
 def test_remote_code_runs_only_when_trusted(tmp_path):
     folder, mark = tmp_path / "custom", tmp_path / "ran"
-    save("embedding", folder)
+    hf.MPNetModel(hf.MPNetConfig(**TEXT | {"vocab_size": len(TOKENIZER)})).save_pretrained(folder)
     (folder / "own.py").write_text(
         f"open({str(mark)!r}, 'w').close()\n"
         "from transformers import MPNetConfig, MPNetModel\n"
@@ -273,13 +265,22 @@ def test_remote_code_runs_only_when_trusted(tmp_path):
     with pytest.raises(InputError, match="--trust-remote-code"):
         export_model(folder, tmp_path / "models")
     assert not mark.exists()
-    export_model(folder, tmp_path / "models", format="torchscript", trust_remote_code=True)
+    TOKENIZER.save_pretrained(folder)
+    export_model(folder, tmp_path / "models", trust_remote_code=True)
     assert mark.exists()
+    with (
+        LocalTriton(tmp_path / "models") as server,
+        FastNNClient(server.http_url, "custom") as client,
+    ):
+        processor = EmbeddingProcessor.from_client(client, trust_remote_code=True)
+    assert processor.tokenizer.get_vocab() == TOKENIZER.get_vocab()
 
 
 def test_what_is_no_checkpoint_is_named(tmp_path, refusal):
     with pytest.raises(InputError, match="has no config.json"):
         export_model(tmp_path, tmp_path)
+    (tmp_path / "checkpoint-900").mkdir()
+    assert "checkpoint-900?" in refusal("inspect", tmp_path)
     (tmp_path / "config.json").write_text("{")
     with pytest.raises(InputError, match="is not JSON"):
         export_model(tmp_path, tmp_path)

@@ -1,3 +1,4 @@
+import copy
 import logging
 import sys
 import warnings
@@ -14,7 +15,14 @@ from serving.repositories import config_of, parameters_of, record_of
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from fastnn_client import FastNNError, InputError, LocalTriton, export_model
+from fastnn_client import (
+    FastNNClient,
+    FastNNError,
+    InputError,
+    LocalTriton,
+    evaluate,
+    export_model,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 
@@ -50,6 +58,17 @@ class Function(nn.Module):
         return self.function(x)
 
 
+class Pool(nn.Module):
+    def forward(self, x, mask=None):
+        return (x if mask is None else x * mask).sum(1)
+
+
+RETURNING = {
+    "tuple": lambda x: (x.sum(1, keepdim=True), x.amax(1)),
+    "dict": lambda x: {"a": x[:, 0]},
+}
+
+
 def tagger_batch(rows, width):
     mask = torch.ones(rows, width, dtype=torch.int64)
     mask[0, 2:] = 0
@@ -83,6 +102,9 @@ def exported(tmp_path_factory):
     export_model(
         Function(torch.sum), root, name="total", example=torch.rand(3, 4), max_batch_size=0
     )
+    for name, function in RETURNING.items():
+        export_model(Function(function), root, name=name, example=torch.rand(2, 4))
+    export_model(Pool(), root, example=torch.rand(2, 4))
     with watched(LocalTriton(root)) as server:
         yield root, server, tagger, recurrent
 
@@ -122,6 +144,45 @@ def test_a_recurrent_module_that_takes_a_dict(exported):
 
 def test_a_module_without_a_batch_axis(exported):
     assert infer(exported[1], "total", {"x": torch.ones(5, 7)})["output"].tolist() == [35]
+
+
+def test_as_module_returns_what_the_module_returned(exported):
+    _, server, tagger, _ = exported
+    x, batch = torch.rand(3, 4), tagger_batch(3, 4)
+
+    def served(name, *arguments, **keywords):
+        with FastNNClient(server.http_url, name) as client:
+            return client.as_module()(*arguments, **keywords)
+
+    assert type(served("tuple", x)) is tuple
+    for name, function in (RETURNING | {"pool": Pool(), "total": torch.sum}).items():
+        torch.testing.assert_close(served(name, x), function(x))
+    per_token, _ = found = served("onnx", **batch)
+    torch.testing.assert_close(
+        (per_token, found.best), tuple(copy.deepcopy(tagger).eval()(**batch))
+    )
+
+
+def test_an_input_that_was_not_exported_is_refused_and_other_keys_are_left_out(exported):
+    x = torch.rand(3, 4)
+    with FastNNClient(exported[1].http_url, "pool") as client:
+        torch.testing.assert_close(client.as_module()(x=x, mask=None, note=x), x.sum(1))
+        with pytest.raises(InputError, match="without the input mask.*example="):
+            client.as_module()(x=x, mask=x)
+
+
+def test_a_metric_gets_one_number_a_row_as_the_module_gave_it(exported):
+    class Distance:
+        def update(self, found, expected):
+            self.value = float((found - expected).abs().mean())
+
+        def compute(self):
+            return self.value
+
+    x = torch.rand(5, 4)
+    with FastNNClient(exported[1].http_url, "pool") as client:
+        report = evaluate(client, [(x, x.sum(1))], metrics={"distance": Distance()})
+    assert report.metrics["distance"] < 1e-5
 
 
 def test_a_scripted_module_exports_to_onnx(tmp_path):
@@ -227,7 +288,7 @@ def test_a_wrong_argument_is_named(tmp_path, options, message):
 def test_versions_add_up_and_are_never_overwritten(tmp_path):
     folder = trace(nn.Linear(4, 2), tmp_path)
     config, first = folder / "config.pbtxt", (folder / "1/model.pt").read_bytes()
-    config.write_text(edited := config.read_text() + "# mine\ninstance_group { count: 2 }\n")
+    config.write_text(config.read_text() + (mine := "# mine\ninstance_group { count: 2 }\n"))
     trace(nn.Linear(4, 2), tmp_path)
     with pytest.raises(InputError, match="never overwritten"):
         trace(nn.Linear(4, 2), tmp_path, version=1)
@@ -235,7 +296,7 @@ def test_versions_add_up_and_are_never_overwritten(tmp_path):
         trace(nn.Linear(4, 3), tmp_path)
     assert sorted(entry.name for entry in folder.iterdir()) == ["1", "2", "config.pbtxt"]
     assert (folder / "1/model.pt").read_bytes() == first != (folder / "2/model.pt").read_bytes()
-    assert config.read_text() == edited
+    assert mine in config.read_text()
 
 
 def test_the_config_describes_every_version(tmp_path):

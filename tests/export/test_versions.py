@@ -1,5 +1,8 @@
 """Each version answers with its own labels and tokenizer, whatever became of its checkpoint."""
 
+import base64
+import json
+import lzma
 import shutil
 from itertools import product
 
@@ -7,7 +10,7 @@ import pytest
 import transformers as hf
 from PIL import Image
 from server_watch import watched
-from serving.repositories import SAMPLES, copy_sample
+from serving.repositories import SAMPLES, copy_sample, edit_config
 from text.tiny_checkpoints import byte_level_tokenizer, save_checkpoint, wordpiece_tokenizer
 
 from fastnn_client import FastNNClient, InputError, LocalTriton, export_model, predict
@@ -22,6 +25,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 TEXTS = ["a good film", "bad", "not a very bad film", "good good", "a", "film not good"]
 CLASSIFIER = "BertForSequenceClassification"
 IMAGE_SETTINGS = hf.ViTImageProcessorPil(size={"height": 24, "width": 16}, image_mean=[0.1, 0.2, 0])
+BERT = {"tokenizer_class": "BertTokenizer"}
+TAMPERED = {
+    "settings": lambda x: {"tokenizer_config.json": BERT | {"vocab": str(x), "vocab_file": str(x)}},
+    "vocabulary": lambda x: {"tokenizer.json": {"model": {"type": "WordPiece", "vocab": str(x)}}},
+    "name": lambda x: {str(x): {}},
+}
 PRIVATE = {"train.json", "train.py", "optimizer.pt"}
 
 
@@ -36,9 +45,12 @@ def served_answers(server, name, version=None, **options):
         return [(r.label, r.score) for r in predict(client, TEXTS, processor, progress=False)]
 
 
-def serve_every_version(folder):
-    with (folder / "config.pbtxt").open("a") as config:
-        config.write("# ours\nversion_policy { all {} }\n")
+def tamper(folder, files):
+    """Put other files in place of each tokenizer in the config."""
+    texts = {name: json.dumps(content) for name, content in files.items()}
+    packed = base64.b64encode(lzma.compress(json.dumps(texts).encode())).decode()
+    before = r'(key: "fastnn_tokenizer_\w+"\s+value .\s+string_value: ")'
+    edit_config(folder, before + '[^"]*', rf"\g<1>{packed}")
 
 
 def export_pictures(checkpoint, models):
@@ -69,7 +81,6 @@ def served(tmp_path_factory):
     save_checkpoint(best, CLASSIFIER, ["no", "yes"])
     expected["runs", 1] = local_answers(best)
     export_model(best, models, name="runs")
-    serve_every_version(models / "runs")
     # The next run saves to the same folder, with other labels and other token ids.
     save_checkpoint(best, CLASSIFIER, ["yes", "no"], seed=1)
     vocabulary = wordpiece_tokenizer().get_vocab()
@@ -85,7 +96,8 @@ def served(tmp_path_factory):
             expected[name, 1] = local_answers(checkpoint)
         model = hf.AutoModelForSequenceClassification.from_pretrained(checkpoint)
         model.config.id2label = {0: "down", 1: "up"}
-        serve_every_version(models / name)
+        with (models / name / "config.pbtxt").open("a") as config:
+            config.write("# ours\n" + "version_policy { all {} }\n" * (format == 1))
         export_model(model, models, name=name)
         names = {"negative": "down", "positive": "up"}
         expected[name, 2] = [(names[label], score) for label, score in expected[name, 1]]
@@ -94,13 +106,19 @@ def served(tmp_path_factory):
     export_pictures(root / "pictures", models)
     export_sentences(root / "sentences", models)
 
+    for name, files in TAMPERED.items():
+        tamper(shutil.copytree(models / "runs", models / name), files(root / "notes.txt"))
+    # A version that is copied to another model brings its tokenizer along.
+    shutil.copytree(models / "runs/2", shutil.copytree(models / "old2", models / "copied") / "2")
+    expected["copied", 2] = expected["runs", 2]
+
     with watched(LocalTriton(models.rename(root / "moved"))) as server:
         yield root, server, expected
 
 
 @pytest.mark.parametrize(
     ("name", "version"),
-    [("old1", 1), ("old2", 1), *product(["runs", "upgraded1", "upgraded2"], [1, 2])],
+    [("old1", 1), ("old2", 1), ("copied", 2), *product(["runs", "upgraded1", "upgraded2"], [1, 2])],
 )
 def test_each_version_answers_as_its_checkpoint_did(served, name, version):
     _, server, expected = served
@@ -135,6 +153,27 @@ def test_a_client_without_the_files_of_format_2_is_told_to_name_a_checkpoint(ser
         served_answers(server, "bare2")
     named = served_answers(server, "bare2", checkpoint=SAMPLES / "format_2/checkpoint")
     assert named == expected["old2", 1]
+
+
+@pytest.mark.parametrize("name", TAMPERED)
+def test_a_tokenizer_from_the_server_cannot_name_a_local_file(served, name):
+    root, server, _ = served
+    # Were it read, it would pass for the right tokenizer.
+    vocabulary = hf.AutoTokenizer.from_pretrained(root / "second").get_vocab()
+    (root / "notes.txt").write_text(notes := "\n".join(sorted(vocabulary, key=vocabulary.get)))
+    with pytest.raises(InputError, match="is damaged|holds no tokenizer"):
+        served_answers(server, name)
+    assert (root / "notes.txt").read_text() == notes
+
+
+def test_another_tokenizer_is_refused_and_inspect_leaves_the_packed_one_out(
+    served, refusal, capsys
+):
+    root, server, _ = served
+    with pytest.raises(InputError, match="tokenizer is not the one"):
+        served_answers(server, "runs", 1, checkpoint=root / "second")
+    assert not refusal("inspect", "runs", "--url", server.http_url)
+    assert "fastnn_version_2" in (shown := capsys.readouterr().out) and len(shown) < 1500
 
 
 def test_image_settings_travel_with_the_version(served):

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import re
 import shutil
 import signal
@@ -11,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
@@ -56,6 +58,16 @@ def copy_sample(format, folder):
     packed.unlink()
     config.write_text(config.read_text().replace("CHECKPOINT", str(sample / "checkpoint")))
     return sample / "checkpoint"
+
+
+def another_python(*minors):
+    pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
+    for minor in set(minors) - {sys.version_info.minor}:
+        name = f"python3.{minor}"
+        for found in (*pyenv.glob(f"versions/*/bin/{name}"), shutil.which(name)):
+            if found and not subprocess.run([found, "-V"], check=False).returncode:
+                return found
+    pytest.skip("no such Python is installed")
 
 
 def start_serving(*arguments, **options):

@@ -3,7 +3,6 @@
 import os
 import platform
 import shutil
-import subprocess
 import sys
 import venv
 import zipfile
@@ -14,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from serving.reference_client import infer
-from serving.repositories import copy_bundled, start_serving
+from serving.repositories import another_python, copy_bundled, start_serving
 from text.tiny_checkpoints import save_checkpoint
 
 from fastnn_client import FastNNError, LocalTriton, export_model
@@ -37,16 +36,6 @@ def index(cache, tmp_path, monkeypatch):
             wheel.writestr(f"{info}/RECORD", "")
 
     return add
-
-
-def another_python(*minors):
-    pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
-    for minor in set(minors) - {sys.version_info.minor}:
-        name = f"python3.{minor}"
-        for found in (*pyenv.glob(f"versions/*/bin/{name}"), shutil.which(name)):
-            if found and not subprocess.run([found, "-V"], check=False).returncode:
-                return found
-    pytest.skip("no such Python is installed")
 
 
 def exported_on_first_use(repository, checkpoint):

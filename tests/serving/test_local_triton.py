@@ -168,7 +168,7 @@ def test_a_wrong_argument_is_named(options, message):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ('parameters { key: "fastnn_format" value { string_value: "3" } }', "upgrade"),
+        ('parameters { key: "fastnn_format" value { string_value: "4" } }', "upgrade"),
         ("max_batch_size: many", "config.pbtxt is not a valid model config: 1:"),
     ],
 )

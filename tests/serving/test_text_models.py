@@ -139,6 +139,13 @@ def test_the_tokenizers_end_token_and_special_stops_end_a_text(tiny, prompt, sto
         assert ("".join(answer).split(), answer.finish_reason) == (words.split(), reason)
 
 
+def test_min_tokens_holds_back_the_end(tiny):
+    with FastNNClient(tiny[0].grpc_url, "talker") as client:
+        answer = client.generate("c", max_tokens=3, parameters={"min_tokens": 3})
+        assert "".join(answer) and answer.completion_tokens == 3
+        assert not "".join(client.generate("c"))
+
+
 def test_a_checkpoints_beams_apply_unless_greedy_is_asked_for_and_it_never_samples(tiny):
     server, root = tiny
     tokenizer = hf.AutoTokenizer.from_pretrained(root / "beams")

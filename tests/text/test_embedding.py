@@ -60,13 +60,14 @@ def test_a_pair_is_embedded_apart_and_compared(tmp_path):
     assert pair.similarity == pytest.approx(float(cosine), abs=1e-5)
 
 
-def test_a_module_that_is_not_run_is_not_skipped_silently(tmp_path):
-    tiny.save_checkpoint(tmp_path, "BertModel")
-    describe(tmp_path, {"pooling_mode_cls_token": True}, "Dense")
-    with pytest.raises(InputError, match="Dense"):
-        EmbeddingProcessor.from_pretrained(tmp_path)
+@pytest.mark.parametrize("module", ["Dense", "SpladePooling"])
+def test_a_module_that_is_not_run_is_not_skipped_silently(tmp_path, module):
+    model = tiny.save_checkpoint(tmp_path, "BertModel")
+    describe(tmp_path, {"pooling_mode_cls_token": True}, module)
+    with pytest.raises(InputError, match=module):
+        tiny.run_locally(EmbeddingProcessor.from_pretrained(tmp_path), model, TEXTS)
     without = EmbeddingProcessor.from_pretrained(tmp_path, pooling="cls")
-    assert without.process(TEXTS)[-1].length == 12
+    assert len(tiny.run_locally(without, model, TEXTS)[0].vector) == 16
 
 
 @pytest.mark.parametrize("pooling", POOLINGS)

@@ -27,6 +27,7 @@ class Sampling:
     """A request's options. With `None`, the checkpoint's own limit and beams apply."""
 
     max_tokens: int | None = None
+    min_tokens: int | None = None
     temperature: float | None = None
     top_k: int = 0
     top_p: float = 1.0
@@ -55,6 +56,7 @@ class Sampling:
 
 _RULES: dict[str, tuple[tuple[type, ...], Callable[[float], bool], str]] = {
     "max_tokens": ((int,), lambda x: x >= 1, "a whole number from 1 up"),
+    "min_tokens": ((int,), lambda x: x >= 0, "a whole number from 0 up"),
     "temperature": ((int, float), lambda x: 0 <= x < math.inf, "a number from 0 up"),
     "top_k": ((int,), lambda x: x >= -1, "a whole number from 1 up, or 0 or -1 for all"),
     "top_p": ((int, float), lambda x: 0 < x <= 1, "above 0 and at most 1"),
@@ -71,6 +73,23 @@ class Piece:
     prompt_tokens: int
     completion_tokens: int
     finish_reason: str | None
+
+
+def load_model(loader: Any, parameters: Mapping[str, str]) -> Any:
+    """The checkpoint of a model's config, unless transformers would run another model for it."""
+    checkpoint, dtype = parameters["fastnn_checkpoint"], getattr(torch, parameters["dtype"])
+    model, report = loader.from_pretrained(
+        checkpoint, dtype=dtype, trust_remote_code=False, output_loading_info=True
+    )
+    name = (model.config.architectures or [type(model).__name__])[0]
+    if name.lower() not in map(str.lower, sys.modules["transformers"].__all__):
+        raise ValueError(
+            f"{checkpoint} is a {name}, which transformers does not have: copy this model's "
+            "folder, and load that class in its model.py"
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"{checkpoint} lacks the weights {', '.join(missing[:4])}")
+    return model.to(parameters["fastnn_device"])
 
 
 def generate(
@@ -115,6 +134,7 @@ def generate(
     ids = model.generate(
         **{name: tensor.to(model.device) for name, tensor in inputs.items()},
         max_new_tokens=most,
+        min_new_tokens=saved.min_new_tokens if sampling.min_tokens is None else sampling.min_tokens,
         do_sample=False,
         num_beams=beams,
         num_return_sequences=1,

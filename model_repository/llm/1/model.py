@@ -4,8 +4,7 @@ import json
 from typing import Any
 
 import numpy as np
-import torch
-from decoding import Piece, Sampling, generate
+from decoding import Piece, Sampling, generate, load_model
 from decoupled import BadRequest, DecoupledModel, Exchange
 
 _TRITON_PARAMETERS = ("triton_", "sequence_", "binary_data_output", "priority", "timeout")
@@ -24,9 +23,7 @@ class TritonPythonModel(DecoupledModel):
         self._tokenizer = AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=False)
         config = AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
         loader = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-        self._model = loader.from_pretrained(
-            checkpoint, dtype=getattr(torch, parameters["dtype"]), trust_remote_code=False
-        ).to(parameters["fastnn_device"])
+        self._model = load_model(loader, parameters)
 
     def respond(self, exchange: Exchange) -> None:
         prompt = exchange.text("text_input")

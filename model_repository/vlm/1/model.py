@@ -4,8 +4,7 @@ import re
 from typing import Any
 
 import numpy as np
-import torch
-from decoding import Piece, Sampling, generate
+from decoding import Piece, Sampling, generate, load_model
 from decoupled import BadRequest, DecoupledModel, Exchange
 from pictures import PictureReader
 
@@ -24,9 +23,7 @@ class TritonPythonModel(DecoupledModel):
         self._processor: Any = AutoProcessor.from_pretrained(checkpoint, trust_remote_code=False)
         # As tiles, one picture costs a CPU a minute before the first token.
         self._processor.image_processor.do_image_splitting = False
-        self._model = AutoModelForImageTextToText.from_pretrained(
-            checkpoint, dtype=getattr(torch, parameters["dtype"]), trust_remote_code=False
-        ).to(parameters["fastnn_device"])
+        self._model = load_model(AutoModelForImageTextToText, parameters)
         self._pictures = PictureReader(
             allow_urls=parameters["allow_image_urls"] == "true",
             url_seconds=float(parameters["image_url_seconds"]),
