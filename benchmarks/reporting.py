@@ -8,7 +8,8 @@ from benchmarks.measuring import Results
 from benchmarks.targets import TARGETS
 
 _CHARTED = {
-    "texts_sleeping": "50,000 short texts",
+    "texts_free_bert": "Short texts, BERT's tokenizer",
+    "texts_free_roberta": "Short texts, RoBERTa's tokenizer",
     "small": "One small request",
     "large": "19 MB, there and back",
     "strings": "4,096 strings, there and back",
@@ -51,7 +52,7 @@ def draw_chart(results: Mapping[str, Results], path: Path) -> None:
     figure = Figure(figsize=(8, 0.27 * sum(heights) + 1), layout="constrained")
     panels = figure.subplots(len(works), height_ratios=heights, squeeze=False)[:, 0]
     for work, panel in zip(works, panels, strict=True):
-        scale, unit = (1e3, "s") if work in ("questions", "texts_sleeping") else (1, "ms")
+        scale, unit = (1e3, "s") if work.startswith(("questions", "texts")) else (1, "ms")
         times = {
             n: median(r.wall_ms for r in rounds) / scale for n, rounds in results[work].items()
         }

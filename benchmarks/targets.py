@@ -76,15 +76,47 @@ TARGETS = [
     _leaner("stream", "3,000 chunks", "gRPC", 1),
     *(
         Target(
-            f"texts_{server}",
-            f"predict, {where}: speed over {peer}'s",
+            f"texts_{server}_{kind.lower()}",
+            f"predict, {where}, {kind}'s tokenizer: speed over {peer}",
             "wall_ms",
             peer,
             "ours",
             least,
         )
-        for peer, least in (("a tuned script", 1.2), ("the best of a grid", 0.9))
+        for peer, least, kinds in (
+            ("an expert's script", 1, ("BERT", "RoBERTa")),
+            ("the best of a grid", 0.9, ("BERT",)),
+        )
         for server, where in _SERVERS.items()
+        for kind in kinds
+    ),
+    Target(
+        "python_thread",
+        "The Python thread's time for a text, over a bare call's",
+        "thread us a text",
+        "ours",
+        "a bare call",
+        most=2,
+    ),
+    Target(
+        "workers",
+        "Two workers over one, start-up aside",
+        "ms after the first result",
+        "one",
+        "two workers",
+        1.6,
+    ),
+    *(
+        Target(
+            f"one_text_{server}",
+            f"{call} of one text, {where}: time over by hand",
+            "wall_ms",
+            call,
+            hand,
+            most=1.5,
+        )
+        for server, where in (("free", "the free model"), ("cpu", "DistilBERT on the CPU"))
+        for call, hand in (("predict", "by hand"), ("apredict", "by hand, asyncio"))
     ),
     Target(
         "texts_cpu",
@@ -104,7 +136,12 @@ TARGETS = [
     ),
     *(
         Target(
-            work, f"{title}: speed over a tuned script's", "wall_ms", "a tuned script", "ours", 1
+            work,
+            f"{title}: speed over an expert's script",
+            "wall_ms",
+            "an expert's script",
+            "ours",
+            1,
         )
         for work, title in _TASKS.items()
     ),

@@ -1,9 +1,8 @@
-"""Whole runs against servers that are faster than the client, beside tuned scripts."""
+"""Whole runs against servers that are faster than the client, beside an expert's scripts."""
 
 import csv
 import io
 import json
-import random
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -19,40 +18,24 @@ from benchmarks import tuned_scripts
 from benchmarks.clients import ByHand
 from benchmarks.distance import far_away
 from benchmarks.measuring import Contender, Noted, Operation, Results, race
+from benchmarks.texts import questions, sentences
 from benchmarks.transfers import MODELS
 
-_CHECKPOINT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-_PROSE = Path(__file__).parents[1] / "examples/data/questions.json"
-_TEXTS = 50_000
-_RARE_WORDS = 0.08  # about the share of a real dataset's words that are new
+CHECKPOINTS = {
+    "BERT": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "RoBERTa": "FacebookAI/roberta-base",
+}
+
+_CHECKPOINT = CHECKPOINTS["BERT"]
+_SERVERS = {"free": ("free", 0), "sleeping": ("sleeping", 0), "distant": ("sleeping", 0.02)}
 _GRID = (1024, 4096, 16384), (2, 8, 32)
 _CPU_GRID = (256, 1024, 4096), (1, 2, 4)
 
 
-def sentences(count: int, words: int = 16) -> list[str]:
-    """Made-up sentences of the sample's words, with lengths and new words as in real text."""
-    articles = json.loads(_PROSE.read_bytes())["data"]
-    prose = " ".join(part["context"] for article in articles for part in article["paragraphs"])
-    vocabulary, chance = prose.split(), random.Random(0)
-    lengths = (
-        1 + min(int(chance.gammavariate(4, words / 4)), 2 * words + 16) for _ in range(count)
-    )
-
-    def word() -> str:
-        rare = chance.random() < _RARE_WORDS
-        return (
-            "".join(one[:3] for one in chance.choices(vocabulary, k=3))
-            if rare
-            else chance.choice(vocabulary)
-        )
-
-    return [" ".join(word() for _ in range(length)) for length in lengths]
-
-
-def _tokenizer() -> Any:
+def load_tokenizer(kind: str = "BERT") -> Any:
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(_CHECKPOINT)
+    return AutoTokenizer.from_pretrained(CHECKPOINTS[kind])
 
 
 def _warm(run: Callable[[Any], Any], data: Any) -> Operation:
@@ -66,29 +49,29 @@ def _predictor(url: str, model: str, processor: Any, **pacing: Any) -> Callable[
     return partial(predict, FastNNClient(url, model), processor=processor, progress=False, **pacing)
 
 
-def _classifier(url: str, model: str, **pacing: Any) -> Callable[[Any], Any]:
+def _classifier(url: str, model: str, kind: str = "BERT", **pacing: Any) -> Callable[[Any], Any]:
     from fastnn_client.processors import TextClassificationProcessor
 
-    processor = TextClassificationProcessor(_tokenizer(), labels=["0", "1"])
+    processor = TextClassificationProcessor(load_tokenizer(kind), labels=["0", "1"])
     run = _predictor(url, model, processor, **pacing)
     return lambda texts: [np.array([result.label == "1" for result in run(texts)], np.int64)]
 
 
-def _our_texts(url: str, model: str, count: int) -> Operation:
-    return _warm(_classifier(url, model), sentences(count))
+def _our_texts(url: str, model: str, kind: str, count: int | None = None) -> Operation:
+    return _warm(_classifier(url, model, kind), sentences()[:count])
 
 
-def _their_texts(url: str, model: str, count: int) -> Operation:
-    run = partial(tuned_scripts.classify, ByHand(url, model), _tokenizer())
-    return _warm(lambda texts: [run(texts)], sentences(count))
+def _their_texts(url: str, model: str, kind: str) -> Operation:
+    run = partial(tuned_scripts.classify, ByHand(url, model), load_tokenizer(kind))
+    return _warm(lambda texts: [run(texts)], sentences())
 
 
-def _best_of_grid(url: str, model: str, count: int, grid: Any) -> Operation:
+def _best_of_grid(url: str, model: str, count: int | None, grid: Any) -> Operation:
     """Each setting runs once on a fifth of the texts, and the quickest then takes its turns."""
-    texts, trials = sentences(count), []
+    texts, trials = sentences()[:count], []
     for tokens, concurrency in product(*grid):
         run = _classifier(url, model, batch_tokens=tokens, concurrency=concurrency)
-        trial, began = _warm(run, texts[: count // 5]), time.perf_counter()
+        trial, began = _warm(run, texts[: len(texts) // 5]), time.perf_counter()
         trial()
         trials.append((time.perf_counter() - began, tokens, concurrency, run))
     _, tokens, concurrency, run = min(trials, key=lambda trial: trial[0])
@@ -96,7 +79,7 @@ def _best_of_grid(url: str, model: str, count: int, grid: Any) -> Operation:
 
 
 @contextmanager
-def _served(model: str, distance: float = 0) -> Iterator[str]:
+def served(model: str, distance: float = 0) -> Iterator[str]:
     from fastnn_client import LocalTriton
 
     with ExitStack() as stack:
@@ -108,13 +91,14 @@ def _race(contenders: Mapping[str, Contender], rounds: int) -> Results:
     return race(contenders, rounds=rounds, repeats=1, answer=None)
 
 
-def _texts(model: str, distance: float, rounds: int) -> Results:
-    with _served(model, distance) as url:
+def _texts(model: str, distance: float, kind: str, rounds: int) -> Results:
+    with served(model, distance) as url:
         contenders = {
-            "ours": partial(_our_texts, url, model, _TEXTS),
-            "a tuned script": partial(_their_texts, url, model, _TEXTS),
-            "the best of a grid": partial(_best_of_grid, url, model, _TEXTS, _GRID),
+            "ours": partial(_our_texts, url, model, kind),
+            "an expert's script": partial(_their_texts, url, model, kind),
         }
+        if kind == "BERT":
+            contenders["the best of a grid"] = partial(_best_of_grid, url, model, None, _GRID)
         return _race(contenders, rounds)
 
 
@@ -123,7 +107,7 @@ def _texts_on_the_cpu(rounds: int) -> Results:
 
     with serve_model(_CHECKPOINT) as (server, model):
         contenders = {
-            "ours": partial(_our_texts, server.grpc_url, model, 1000),
+            "ours": partial(_our_texts, server.grpc_url, model, "BERT", 1000),
             "the best of a grid": partial(_best_of_grid, server.grpc_url, model, 1000, _CPU_GRID),
         }
         return _race(contenders, rounds)
@@ -135,9 +119,9 @@ def _tokenized(ours: bool, url: str, model: str) -> Operation:
     from fastnn_client import FastNNClient, evaluate
     from fastnn_client.processors import TokenizedProcessor
 
-    tokenizer, client, hand = _tokenizer(), FastNNClient(url, model), ByHand(url, model)
-    encoded = tokenizer(sentences(_TEXTS), return_token_type_ids=False)
-    dataset = Dataset.from_dict({**encoded, "labels": [n % 2 for n in range(_TEXTS)]})
+    tokenizer, client, hand = load_tokenizer(), FastNNClient(url, model), ByHand(url, model)
+    encoded = tokenizer(sentences(), return_token_type_ids=False)
+    dataset = Dataset.from_dict({**encoded, "labels": [n % 2 for n in range(len(sentences()))]})
 
     def run(data: Any) -> dict[str, float]:
         if not ours:
@@ -152,7 +136,7 @@ def _tokenized(ours: bool, url: str, model: str) -> Operation:
 def _tagging(ours: bool, url: str, model: str) -> Operation:
     from fastnn_client.processors import TokenClassificationProcessor
 
-    tokenizer, hand = _tokenizer(), ByHand(url, model)
+    tokenizer, hand = load_tokenizer(), ByHand(url, model)
     tag = _predictor(
         url, model, TokenClassificationProcessor(tokenizer, labels=["O", "B-X", "I-X"])
     )
@@ -162,13 +146,13 @@ def _tagging(ours: bool, url: str, model: str) -> Operation:
             return [[entity.end for result in tag(texts) for entity in result.entities]]
         return [[entity[2] for own in tuned_scripts.tag(hand, tokenizer, texts) for entity in own]]
 
-    return _warm(run, sentences(_TEXTS // 2))
+    return _warm(run, sentences()[::2])
 
 
 def _embeddings(ours: bool, url: str, model: str) -> Operation:
     from fastnn_client.processors import EmbeddingProcessor
 
-    tokenizer, hand = _tokenizer(), ByHand(url, model)
+    tokenizer, hand = load_tokenizer(), ByHand(url, model)
     embed = _predictor(url, model, EmbeddingProcessor(tokenizer))
 
     def run(texts: list[str]) -> list[Any]:
@@ -176,13 +160,13 @@ def _embeddings(ours: bool, url: str, model: str) -> Operation:
             return [[result.vector.numpy()[0] > 0 for result in embed(texts)]]
         return [tuned_scripts.embed(hand, tokenizer, texts)[:, 0] > 0]
 
-    return _warm(run, sentences(_TEXTS))
+    return _warm(run, sentences())
 
 
 def _answers(ours: bool, url: str, model: str) -> Operation:
     from fastnn_client.processors import QuestionAnsweringProcessor
 
-    tokenizer, hand = _tokenizer(), ByHand(url, model)
+    tokenizer, hand = load_tokenizer(), ByHand(url, model)
     answer = _predictor(url, model, QuestionAnsweringProcessor(tokenizer))
 
     def run(pairs: list[tuple[str, str]]) -> list[Any]:
@@ -192,8 +176,7 @@ def _answers(ours: bool, url: str, model: str) -> Operation:
             texts = [text for text, _ in tuned_scripts.answer(hand, tokenizer, pairs)]
         return [np.array(texts, object)]
 
-    count = _TEXTS // 10
-    return _warm(run, list(zip(sentences(count, 10), sentences(count, 90), strict=True)))
+    return _warm(run, questions())
 
 
 def _images(ours: bool, url: str, model: str) -> Operation:
@@ -224,7 +207,7 @@ def _csv(ours: bool, url: str, model: str) -> Operation:
     from fastnn_client.processors import TextClassificationProcessor
 
     labels, folder = ["NEGATIVE", "POSITIVE"], tempfile.TemporaryDirectory()
-    rows = [{"text": text, "label": labels[len(text) % 2]} for text in sentences(200_000)]
+    rows = [{"text": text, "label": labels[len(text) % 2]} for text in sentences()]
     path = Path(folder.name, "rows.csv")
     with path.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows([("text", "label"), *(row.values() for row in rows)])
@@ -243,15 +226,19 @@ def _csv(ours: bool, url: str, model: str) -> Operation:
     return partial(run, len(rows))
 
 
-def _pair(work: Any, model: str, rounds: int, names: Any = ("ours", "a tuned script")) -> Results:
-    with _served(model) as url:
+def _pair(
+    work: Any, model: str, rounds: int, names: Any = ("ours", "an expert's script")
+) -> Results:
+    with served(model) as url:
         return _race({name: partial(work, name == names[0], url, model) for name in names}, rounds)
 
 
 WORKS: dict[str, Callable[[int], Results]] = {
-    "texts_free": partial(_texts, "free", 0),
-    "texts_sleeping": partial(_texts, "sleeping", 0),
-    "texts_distant": partial(_texts, "sleeping", 0.02),
+    **{
+        f"texts_{server}_{kind.lower()}": partial(_texts, *place, kind)
+        for server, place in _SERVERS.items()
+        for kind in CHECKPOINTS
+    },
     "texts_cpu": _texts_on_the_cpu,
     "tokenized": partial(_pair, _tokenized, "sleeping", names=("ours", "a DataLoader")),
     "tagging": partial(_pair, _tagging, "tagger"),

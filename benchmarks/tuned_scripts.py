@@ -1,4 +1,4 @@
-"""What a careful user writes with tritonclient: sorted texts, large batches, 8 calls in flight."""
+"""What an expert writes with tritonclient: sorted texts, large batches, 8 calls in flight."""
 
 import os
 from collections import deque
@@ -38,14 +38,21 @@ def replies(hand: ByHand, batches: Iterable[tuple[Any, Any]]) -> Iterator[tuple[
 
 
 def _tokenized(
-    tokenizer: Any, columns: Sequence[Sequence[str]], rows: int, **options: Any
+    tokenizer: Any, texts: Sequence[Any], rows: int, *, offsets: bool = False
 ) -> Iterator[tuple[Any, Any]]:
-    order = np.argsort([len(text) for text in columns[-1]], kind="stable").tolist()
-    options = {"truncation": True, "padding": True, "return_tensors": "np", **options}
+    """Texts or pairs by length, through the tokenizer's own batch function and padding."""
+    backend = tokenizer.backend_tokenizer
+    backend.enable_truncation(512)
+    backend.enable_padding(pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token)
+    encode = backend.encode_batch if offsets else backend.encode_batch_fast
+    lengths = [len(own) if isinstance(own, str) else len(own[1]) for own in texts]
+    order = np.argsort(lengths, kind="stable").tolist()
     for start in range(0, len(order), rows):
         own = order[start : start + rows]
-        encoded = tokenizer(*([column[i] for i in own] for column in columns), **options)
-        yield (own, encoded), {name: encoded[name] for name in _INPUTS}
+        encodings = encode([texts[i] for i in own])
+        ids = np.array([one.ids for one in encodings], np.int64)
+        mask = (ids != tokenizer.pad_token_id).astype(np.int64)
+        yield (own, encodings), dict(zip(_INPUTS, (ids, mask), strict=True))
 
 
 def _softmax(logits: Any) -> Any:
@@ -55,14 +62,14 @@ def _softmax(logits: Any) -> Any:
 
 def classify(hand: ByHand, tokenizer: Any, texts: Sequence[str]) -> Any:
     scores = np.empty((len(texts), 2), np.float32)
-    for (own, _), (logits,) in replies(hand, _tokenized(tokenizer, [texts], 256)):
+    for (own, _), (logits,) in replies(hand, _tokenized(tokenizer, texts, 256)):
         scores[own] = _softmax(logits)
     return scores.argmax(1)
 
 
 def embed(hand: ByHand, tokenizer: Any, texts: Sequence[str]) -> Any:
     vectors = np.empty((len(texts), 384), np.float32)
-    for (own, _), (pooled,) in replies(hand, _tokenized(tokenizer, [texts], 256)):
+    for (own, _), (pooled,) in replies(hand, _tokenized(tokenizer, texts, 256)):
         vectors[own] = pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
     return vectors
 
@@ -70,9 +77,11 @@ def embed(hand: ByHand, tokenizer: Any, texts: Sequence[str]) -> Any:
 def tag(hand: ByHand, tokenizer: Any, texts: Sequence[str]) -> list[list[tuple[Any, ...]]]:
     """The entities of each text, from the tags O, B and I of each word's first token."""
     found: list[Any] = [None] * len(texts)
-    for (own, encoded), (logits,) in replies(hand, _tokenized(tokenizer, [texts], 256)):
+    for (own, encodings), (logits,) in replies(
+        hand, _tokenized(tokenizer, texts, 256, offsets=True)
+    ):
         tags, scores = logits.argmax(-1).tolist(), _softmax(logits).max(-1).tolist()
-        for index, encoding, *row in zip(own, encoded.encodings, tags, scores, strict=True):
+        for index, encoding, *row in zip(own, encodings, tags, scores, strict=True):
             spans: list[list[Any]] = []
             previous, inside = None, False
             for word, (start, end), kind, score in zip(
@@ -96,9 +105,10 @@ def tag(hand: ByHand, tokenizer: Any, texts: Sequence[str]) -> list[list[tuple[A
 def answer(hand: ByHand, tokenizer: Any, pairs: Sequence[tuple[str, str]]) -> list[tuple[Any, ...]]:
     """Each answer's text and best logit. The contexts fit one window, so it makes no others."""
     found: list[Any] = [None] * len(pairs)
-    columns = list(zip(*pairs, strict=True))
-    for (own, encoded), (starts, ends) in replies(hand, _tokenized(tokenizer, columns, 64)):
-        for index, encoding, start, end in zip(own, encoded.encodings, starts, ends, strict=True):
+    for (own, encodings), (starts, ends) in replies(
+        hand, _tokenized(tokenizer, pairs, 64, offsets=True)
+    ):
+        for index, encoding, start, end in zip(own, encodings, starts, ends, strict=True):
             owners = encoding.sequence_ids
             first = owners.index(1)
             last = first + owners.count(1)
