@@ -9,6 +9,7 @@ from fastnn_client._errors import (
     FastNNError,
     InputError,
     InvalidRequest,
+    ModelChanged,
     ModelNotFound,
     ProtocolError,
     RequestTimeout,
@@ -17,7 +18,7 @@ from fastnn_client._errors import (
     Unavailable,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Loaded on first use, so that the command line starts without torch.
 _HOMES = {
@@ -29,12 +30,16 @@ _HOMES = {
     "ModelSpec": "_protocol.spec",
     "Outputs": "_protocol.outputs",
     "Report": "_reports.report",
+    "RequestEvent": "_transports.attempts",
+    "ResponseEvent": "_transports.attempts",
     "ServedModel": "_protocol.served_model",
     "TLS": "_protocol.endpoint",
     "TensorSpec": "_protocol.spec",
+    "TritonEncoder": "_search.encoder",
     "apredict": "_runs.prediction",
     "bench": "_load.load_test",
     "evaluate": "_runs.evaluation",
+    "evaluate_retrieval": "_search.retrieval",
     "export_model": "_export.exporter",
     "iter_predictions": "_runs.prediction",
     "predict": "_runs.prediction",
@@ -57,7 +62,10 @@ if TYPE_CHECKING:
     from fastnn_client._reports.report import Report
     from fastnn_client._runs.evaluation import evaluate
     from fastnn_client._runs.prediction import apredict, iter_predictions, predict
+    from fastnn_client._search.encoder import TritonEncoder
+    from fastnn_client._search.retrieval import evaluate_retrieval
     from fastnn_client._serving.local import LocalTriton
+    from fastnn_client._transports.attempts import RequestEvent, ResponseEvent
 else:
 
     def __getattr__(name: str) -> object:
@@ -81,20 +89,25 @@ __all__ = [
     "InputError",
     "InvalidRequest",
     "LocalTriton",
+    "ModelChanged",
     "ModelNotFound",
     "ModelSpec",
     "Outputs",
     "ProtocolError",
     "Report",
+    "RequestEvent",
     "RequestTimeout",
+    "ResponseEvent",
     "ServedModel",
     "ServerError",
     "TensorSpec",
     "TransportError",
+    "TritonEncoder",
     "Unavailable",
     "apredict",
     "bench",
     "evaluate",
+    "evaluate_retrieval",
     "export_model",
     "iter_predictions",
     "predict",

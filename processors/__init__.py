@@ -28,6 +28,9 @@ if TYPE_CHECKING:
         QuestionAnsweringProcessor,
         Span,
     )
+    from fastnn_client.processors.text.rankings import Ranking
+    from fastnn_client.processors.text.reranking import RerankingProcessor
+    from fastnn_client.processors.text.retrieval import RetrievalProcessor
     from fastnn_client.processors.text.tagging import Entity, Tagging, TokenClassificationProcessor
     from fastnn_client.processors.text.tokenized import TokenizedProcessor
     from fastnn_client.processors.vision.boxes import Detection, Detections
@@ -55,6 +58,9 @@ __all__ = [
     "ObjectDetectionProcessor",
     "Processor",
     "QuestionAnsweringProcessor",
+    "Ranking",
+    "RerankingProcessor",
+    "RetrievalProcessor",
     "Row",
     "Rows",
     "ScoringHooks",
@@ -88,6 +94,9 @@ _MODULES = {
     "text.generation": ("TextGenerationProcessor",),
     "text.language_modeling": ("LanguageModelingProcessor", "Likelihood"),
     "text.question_answering": ("Answer", "QuestionAnsweringProcessor", "Span"),
+    "text.rankings": ("Ranking",),
+    "text.reranking": ("RerankingProcessor",),
+    "text.retrieval": ("RetrievalProcessor",),
     "text.tagging": ("Entity", "Tagging", "TokenClassificationProcessor"),
     "text.tokenized": ("TokenizedProcessor",),
     "vision.boxes": ("Detection", "Detections"),

@@ -18,6 +18,8 @@ TASKS = {
     "text-classification": "text.classification:TextClassificationProcessor",
     "token-classification": "text.tagging:TokenClassificationProcessor",
     "embedding": "text.embedding:EmbeddingProcessor",
+    "retrieval": "text.retrieval:RetrievalProcessor",
+    "reranking": "text.reranking:RerankingProcessor",
     "image-classification": "vision.classification:ImageClassificationProcessor",
     "object-detection": "vision.detection:ObjectDetectionProcessor",
     "text-generation": "text.generation:TextGenerationProcessor",

@@ -71,9 +71,9 @@ class Processor(ScoringHooks[ResultT], FileHooks[ResultT]):
     max_batch_tokens: int | None = None
     served_model: ServedModel | None = None
 
-    _encodes_singly: ClassVar[bool] = True
-    _decodes_singly: ClassVar[bool] = True
-    _joins_rows: ClassVar[bool] = True
+    _encodes_singly: ClassVar[bool] = False
+    _decodes_singly: ClassVar[bool] = False
+    _joins_rows: ClassVar[bool] = False
     _reads_checkpoints: ClassVar[bool] = False
     _origin: building.Origin | None = None
 
@@ -99,7 +99,11 @@ class Processor(ScoringHooks[ResultT], FileHooks[ResultT]):
         names = _parameter_names(cls) if arguments else ()
         given = dict(zip(names, arguments, strict=False)) | keywords
         # A tokenizer and its like belong to one checkpoint, and are no option for another.
-        made.options_given = {k: v for k, v in given.items() if not hasattr(v, "save_pretrained")}
+        made.options_given = {
+            k: v
+            for k, v in given.items()
+            if not (hasattr(v, "save_pretrained") or isinstance(v, Processor))
+        }
         return made
 
     @classmethod

@@ -19,6 +19,7 @@ from fastnn_client.metrics.classification import ClassificationScores, MultiLabe
 from fastnn_client.processors.base import Processor
 from fastnn_client.processors.cells import as_list, fold
 from fastnn_client.processors.examples import require
+from fastnn_client.processors.file_columns import doubt_about
 from fastnn_client.processors.labels import ClassId, Labels, as_number, require_score
 from fastnn_client.processors.outputs import find_output, output_name, require_numbers
 from fastnn_client.processors.rows import Array, Row
@@ -190,6 +191,8 @@ class Classifier(Processor[Classification]):
             example, "labels" if "labels" in example and "label" not in example else "label"
         )
         if self.problem_type == _MULTI:
+            if len(self.labels) > 1 and (doubt := doubt_about(example, "label")):
+                raise InputError(doubt)
             return self._flags(label)
         if self.problem_type == _REGRESSION and len(self.labels) > 1:
             label = label.tolist() if hasattr(label, "tolist") else label

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fastnn_client._errors import InputError
+from fastnn_client import InputError
 from fastnn_client.processors import cells
 from fastnn_client.processors.cells import fold
 from fastnn_client.processors.examples import Place
@@ -15,6 +15,10 @@ ID_NAMES = "id idx uid guid qid example_id question_id pair_id image_id"
 TEXT_NAMES = "text sentence review tweet comment content document utterance message body input"
 CLASS_NAMES = "label labels gold_label class category sentiment target intent topic score"
 IMAGE_NAMES = "image img image_path file_name filename file_path path file"
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".bmp", ".webp", ".avif", ".jp2"}
+    | {".tif", ".tiff", ".pbm", ".pgm", ".pnm", ".ppm"}
+)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

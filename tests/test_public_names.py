@@ -10,13 +10,13 @@ from pathlib import Path
 import typer
 
 import fastnn_client
-from fastnn_client import metrics, processors
+from fastnn_client import metrics, processors, testing
 from fastnn_client._cli.app import app
 from fastnn_client._clients import generations, sequences, server, streams
 from fastnn_client._generation.options import GenerateOptions
 from fastnn_client._protocol.call_options import CallOptions
 
-MODULES = (fastnn_client, processors, metrics)
+MODULES = (fastnn_client, processors, metrics, testing)
 RETURNED = (streams.Stream, generations.Generation, sequences.Sequence, server.Server)
 
 
@@ -37,7 +37,7 @@ def members(kind, inherited):
     for name in sorted({name for base in ours for name in vars(base)} - set(inherited)):
         value = getattr(kind, name, None)
         if not name.startswith("_") and name not in getattr(kind, "__dataclass_fields__", ()):
-            yield f".{name}{arguments(value) if inspect.isroutine(value) else ''}"
+            yield f".{name}{arguments(value) if callable(value) else ''}"
 
 
 def public_names():

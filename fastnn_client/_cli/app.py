@@ -75,8 +75,8 @@ def _without_control_codes(record: logging.LogRecord) -> bool:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model's text, in an ASCII locale
-    logging.getLogger("fastnn_client").addHandler(handler := logging.StreamHandler())
-    handler.addFilter(_without_control_codes)
+    if logging.lastResort:  # which prints our warnings
+        logging.lastResort.addFilter(_without_control_codes)
     try:
         app(prog_name="fastnn")
     except (FastNNError, OSError) as error:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from fastnn_client._errors import InputError
-from fastnn_client._protocol.limits import IMAGE_SUFFIXES
+from fastnn_client.processors.file_columns import IMAGE_SUFFIXES
 
 if TYPE_CHECKING:
     from fastnn_client._cli.checked_examples import CheckedExamples

@@ -1,5 +1,6 @@
 """fastnn eval"""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,6 +15,7 @@ from fastnn_client._cli.model_flags import ModelFlags, PacingFlags
 from fastnn_client._cli.option_groups import with_option_groups
 from fastnn_client._cli.predict import Overwrite, saying_how_to_resume
 from fastnn_client._cli.report_flags import ReportFlags
+from fastnn_client._cli.search_flags import SearchFlags
 from fastnn_client._errors import InputError, TransportError
 from fastnn_client.processors._table import processor_class
 
@@ -51,6 +53,7 @@ def command(
         list[str] | None,
         Option(metavar="OLD=NEW", help="The model's name for a label of the file; repeatable."),
     ] = None,
+    search_flags: SearchFlags,
     data_flags: DataFlags,
     connection: Connection,
 ) -> None:
@@ -63,22 +66,29 @@ def command(
         raise InputError("--resume needs --predictions FILE, which is what a run goes on from")
     gates.require_against(bool(against))
 
-    with open_job(model_flags, connection) as job:
+    with open_job(model_flags, connection) as job, ExitStack() as stack:
         from fastnn_client._export.pretrained import load_model
         from fastnn_client._predictions.output_files import open_writer
         from fastnn_client._runs.comparison import compare as compare_outputs
         from fastnn_client._runs.evaluation import evaluate
 
+        queries = search_flags.read(job.task, data_flags, label_map=renamed, compare=compare)
         # Two models can be compared without labels.
-        examples = data_flags.read(job.task, labels=None if against else True, label_map=renamed)
+        examples = queries or data_flags.read(
+            job.task, labels=None if against else True, label_map=renamed
+        )
         writer = (
             open_writer(predictions, resume, overwrite, lines_only=True) if predictions else None
         )
         if writer:
             writer.check(examples, None)  # before a server starts
         processor = job.processor(**processor_class(job.task).options_for(examples))
-        _check_scores(examples.head(), processor, gates, bool(against), bool(compare))
+        _check_scores(
+            processor.as_examples(examples.head()), processor, gates, bool(against), bool(compare)
+        )
         local = load_model(compare, job.task, model_flags.trust_remote_code) if compare else None
+        if queries:
+            search_flags.add_reranker(queries, model_flags, connection, stack)
         other = earlier or (job.other_client(against) if against else None)
         files: dict[str, Any] = {
             "predictions": predictions,

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,6 +14,7 @@ from fastnn_client._cli.data_flags import DataFlags
 from fastnn_client._cli.job import open_job
 from fastnn_client._cli.model_flags import ModelFlags, PacingFlags
 from fastnn_client._cli.option_groups import with_option_groups
+from fastnn_client._cli.search_flags import SearchFlags
 from fastnn_client._errors import InputError
 from fastnn_client.processors._table import processor_class
 
@@ -35,7 +36,7 @@ def command(
             "--output",
             "-o",
             metavar="FILE",
-            help="A .jsonl, .jsonl.gz, .parquet or .npy file. Default: JSON Lines on stdout.",
+            help="A .jsonl, .jsonl.gz, .parquet, .npy or .trec file. Default: stdout.",
         ),
     ] = None,
     keep: Annotated[
@@ -44,6 +45,7 @@ def command(
     ] = None,
     resume: Annotated[bool, Option("--resume", help="Go on from what --output holds.")] = False,
     overwrite: Overwrite = False,
+    search_flags: SearchFlags,
     data_flags: DataFlags,
     connection: Connection,
 ) -> None:
@@ -54,7 +56,7 @@ def command(
     if not output and _stdout_is(data_flags.data):
         raise InputError(f"stdout goes to the input, {data_flags.data}; send it to another file")
 
-    with open_job(model_flags, connection) as job:
+    with open_job(model_flags, connection) as job, ExitStack() as stack:
         from fastnn_client._predictions.output_files import open_writer
         from fastnn_client._runs.loop import Pace, start_run
         from fastnn_client._runs.prediction import write_predictions
@@ -64,14 +66,19 @@ def command(
             output.parent.mkdir(parents=True, exist_ok=True)  # it will hold a file for each line
         for path in filter(None, {output, writer.lines_path}):
             data_flags.check_destination(path, "--output")
-        examples = data_flags.read(job.task, labels=False, keep=keep or ())
+        queries = search_flags.read(job.task, data_flags, keep=keep)
+        examples = queries or data_flags.read(job.task, labels=False, keep=keep or ())
         writer.check(examples, None)  # before a server starts
         processor = job.processor()
-        run = start_run(job.client(), processor, Pace(**vars(pacing)))
+        if queries:
+            search_flags.add_reranker(queries, model_flags, connection, stack)
+        run = start_run(job.client(), processor, Pace(**vars(pacing)), None, examples)
         # On one terminal, the bar would be drawn over the lines.
         progress = output is not None or not sys.stdout.isatty()
         with saying_how_to_resume(writer):
-            write_predictions(run, examples, writer, keep=keep or (), progress=progress)
+            write_predictions(
+                run, run.processor.as_examples(examples), writer, keep=keep or (), progress=progress
+            )
 
 
 @contextmanager

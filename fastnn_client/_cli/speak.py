@@ -35,7 +35,7 @@ def command(
     if output.is_dir() or not output.parent.is_dir():
         raise InputError(f"--output: {output} is not a file in a folder that exists")
     from fastnn_client._generation.speech import write_wav
-    from fastnn_client.processors.audio.reference_voice import reference_inputs
+    from fastnn_client.processors.streams import reference_inputs
 
     with connection.open(model, protocol="grpc") as client:
         inputs = reference_inputs(client.spec, reference_audio, reference_text)

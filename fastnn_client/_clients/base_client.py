@@ -209,9 +209,9 @@ class BaseClient:
             process, Session(self._settings, BlockingIO())
         )
 
-    def _pin_model(self, call: Call | None = None) -> ServedModel:
+    def _pin_model(self, call: Call | None = None, *, recent: bool = False) -> ServedModel:
         deadline = Deadline.of(call or self._settings.call)
-        return run_blocking(self._blocking_session().pin_model(deadline))
+        return run_blocking(self._blocking_session().pin_model(deadline, recent=recent))
 
     def _description(self) -> Description:
         if (known := self._known()) is not None:

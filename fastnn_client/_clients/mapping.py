@@ -7,7 +7,6 @@ from functools import partial
 from time import monotonic
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from fastnn_client._binding.containers import snapshot
 from fastnn_client._clients.pacing import Load, Pacer
 from fastnn_client._clients.send import default_concurrency, request
 from fastnn_client._clients.session import Session
@@ -112,8 +111,9 @@ class InFlight(Generic[Result]):
         session = self._session
         if delay:
             await session.io.sleep(delay, cancellation)
+        before = session.refusals
         result = await job(session.deadline(self._timeout, cancellation))
-        return result, False
+        return result, session.refusals != before
 
 
 class OrderedMap(Generic[Result]):
@@ -183,7 +183,7 @@ class OrderedMap(Generic[Result]):
 
     async def _begin(self) -> InFlight[Result]:
         session, timeout = self._session, self._call.timeout
-        model = await session.pin_model(Deadline(timeout))
+        model = await session.pin_model(Deadline.of(self._call))
         self._call = self._call.pinned_to(model)
         first = self._given or default_concurrency(session, model.spec)
         most = self._given or most_concurrency(session, model.spec)
@@ -191,7 +191,7 @@ class OrderedMap(Generic[Result]):
 
     async def _run(self, item: Any, index: int, deadline: Deadline) -> Result:
         try:
-            return await self._work(self._session, item, self._call, deadline)
+            return await self._work(self._session, item, self._call.for_item(index), deadline)
         except FastNNError as error:
             error.args = (f"{self._noun} {index}: {error}",)
             raise
@@ -203,4 +203,4 @@ def map_batches(
     call: Call,
     concurrency: int | None,
 ) -> OrderedMap[Outputs]:
-    return OrderedMap(session, request, batches, snapshot, "batch", call, concurrency)
+    return OrderedMap(session, request, batches, session.snapshot, "batch", call, concurrency)

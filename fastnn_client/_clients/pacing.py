@@ -15,7 +15,7 @@ _WORTHWHILE_GAIN = 1.1
 _PLAIN_GAIN = 1.4  # which one round of requests is enough to show
 _HARMLESS_LOSS = 0.97
 _SERVER_BOUND = 0.03  # the share of its time that the caller must wait for a change to matter
-_SLOWDOWN, _RECOVERY = 1.5, 0.99  # of the interval, for a refusal and for an answer
+_SLOWDOWN, _RECOVERY = 1.2, 0.997  # of the interval, for a refusal and for an answer
 _FIRST_REST, _BUSY_REST, _LONGEST_REST = 8, 32, 64  # between searches, counted in trials
 
 
@@ -128,7 +128,7 @@ class Pacer:
     def record(self, load: Load, generation: int, now: float, waited: float) -> None:
         """Take in a reply, in the order of the requests. The caller `waited` so long for it."""
         before = self.scale, self.concurrency
-        self._gap += (min(now - self._last_reply, load.seconds) - self._gap) / 8
+        self._gap += (min(now - self._last_reply, load.seconds) - self._gap) / 32
         self._last_reply = now
         self.interval *= _RECOVERY
         if generation == self.generation:
@@ -140,7 +140,7 @@ class Pacer:
 
     def _slow_down(self) -> None:
         """Space the requests a little further apart than the server has been answering them."""
-        self.interval = min(max(self.interval, self._gap) * _SLOWDOWN, self._timeout / 8)
+        self.interval = min(max(self.interval * _SLOWDOWN, self._gap), self._timeout / 8)
         self._restart()
 
     def too_large(self, size: float) -> None:

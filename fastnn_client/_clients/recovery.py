@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, TypeVar
 
@@ -55,7 +56,11 @@ class Recovery:
         self._failures, self._refreshed = 0, False
 
     async def retry_or_raise(
-        self, error: FastNNError, deadline: Deadline, replica: Replica | None = None
+        self,
+        error: FastNNError,
+        deadline: Deadline,
+        replica: Replica | None = None,
+        version: str = "",
     ) -> None:
         """Return when it is time for the next attempt. With no `replica`, nothing was sent."""
         session, replicas = self._session, self._session.replicas
@@ -80,6 +85,8 @@ class Recovery:
         if not is_transient(error) or not (session.was_reached or retry_after is not None):
             raise error
 
+        if version and isinstance(error, Unavailable) and not error._is_busy:
+            await self._require_not_replaced(version, deadline)
         self._failures += 1
         left = deadline.left()
         pause = pause_before_retry(self._failures, session.settings.retries, left, retry_after)
@@ -91,6 +98,7 @@ class Recovery:
             raise error
         if replica is not None:
             _hold(replica, retry_after)
+            session.refusals += isinstance(error, Unavailable) and error._is_busy
         # A full queue is routine until it lasts; a lost connection is news at once.
         if isinstance(error, TransportError) or self._failures > 4 or pause > 1:
             self._warn(error, left)
@@ -127,6 +135,18 @@ class Recovery:
             return False
         self.avoid = self._excluded
         return not sent or session.settings.retries != 0
+
+    async def _require_not_replaced(self, version: str, deadline: Deadline) -> None:
+        """Triton calls a version that gave way to a newer one "not ready", for ever."""
+        session, ready = self._session, None
+        if not session.settings.model_version and session.replicas.outage() is None:
+            with suppress(FastNNError):
+                ready = await session.replicas.versions(deadline.within(_SECONDS_TO_ASK))
+        if ready and version.isdecimal() and int(ready[-1]) > int(version) and version not in ready:
+            raise ModelChanged(
+                f"version {version} of model {session.settings.model_name!r}, with which this "
+                f"began, was replaced by version {ready[-1]}"
+            )
 
     async def _found_down(self, replica: Replica, error: FastNNError, deadline: Deadline) -> bool:
         """Whether a proxy's failure came from a server that is away, and so runs nothing."""

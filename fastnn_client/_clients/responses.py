@@ -110,7 +110,7 @@ class ResponseStream:
                 if not await recovery.refresh(
                     binder, self._call, deadline, error, sent=replica is not None
                 ):
-                    await recovery.retry_or_raise(error, deadline, replica)
+                    await recovery.retry_or_raise(error, deadline, replica, self._call.version)
         return None
 
     async def _send(self, binder: Binder, deadline: Deadline, recovery: Recovery) -> None:

@@ -145,7 +145,7 @@ async def _send(
         finally:
             if replica is not None:
                 replicas.release(replica, failure)
-        await recovery.retry_or_raise(failure, deadline, replica)
+        await recovery.retry_or_raise(failure, deadline, replica, version)
 
 
 class _HedgedAttempt:

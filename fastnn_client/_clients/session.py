@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import math
 import os
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -35,6 +36,7 @@ from fastnn_client._transports.watchdog import Watchdog
 _Result = TypeVar("_Result")
 
 _SECONDS_TO_NOTICE_CLOSE = 0.5
+_SECONDS_A_PIN_HOLDS = 0.1  # loading a model takes longer
 _REMEMBERED_MODELS = 32
 
 
@@ -86,6 +88,7 @@ class Session:
         closing: Cancelled by `close`. Streams and background work hang from it.
         watchdog: `None` where a stalled request has nowhere else to go, or retries are off.
         was_reached: Whether this client, or the one it was copied from, has seen the model.
+        refusals: How often a server has turned a request away, so that a pacer slows down.
     """
 
     def __init__(self, settings: Settings, io: IOMode) -> None:
@@ -108,7 +111,7 @@ class Session:
         self.description: Description | None = None
         self.binder: Binder | None = None
         self.closed = self.was_reached = False
-        self.next_warning = 0.0
+        self.next_warning, self.refusals, self._pinned_at = 0.0, 0, -math.inf
         # By a spec's identity, as comparing two may mean comparing megabytes.
         self._models: dict[tuple[int, str], tuple[ModelSpec, ServedModel]] = {}
 
@@ -151,10 +154,16 @@ class Session:
             binder = await self.describe(deadline)
         return "".join(binder.spec.versions[-1:])
 
-    async def pin_model(self, deadline: Deadline) -> ServedModel:
-        """The model that would answer now. It is the same object until the model changes."""
-        description = await self._retrying(self.replicas.describe, deadline)
-        self.learn(description)
+    async def pin_model(self, deadline: Deadline, *, recent: bool = False) -> ServedModel:
+        """The model that would answer now. It is the same object until the model changes.
+
+        With `recent`, what the server said a moment ago will do.
+        """
+        description, began = self.description, monotonic()
+        if not (description and recent and began < self._pinned_at + _SECONDS_A_PIN_HOLDS):
+            description = await self._retrying(self.replicas.describe, deadline)
+            self.learn(description)
+            self._pinned_at = began
         newest = "".join(description.spec.versions[-1:])
         return self._model(description.spec, self.settings.model_version or newest)
 

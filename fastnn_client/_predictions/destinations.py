@@ -61,7 +61,7 @@ def refuse_input(path: Path, data: Any, example: Any, overwrite: bool) -> None:
     if not path.is_file():
         return
     fields = example if isinstance(example, Mapping) else {}
-    places = [value.rpartition(":")[0] for value in fields.values() if type(value) is Place]
+    places = [value.rpartition(":")[0] for value in fields.values() if isinstance(value, Place)]
     for source in (getattr(data, "path", None), *places):
         if isinstance(source, str | os.PathLike) and _is_same_file(path, source):
             raise InputError(f"{path} is the input: write the predictions to another file")

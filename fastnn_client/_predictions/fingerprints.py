@@ -62,7 +62,7 @@ class Fingerprints:
             example = self.processor.as_example(example)
         if not isinstance(example, dict | Mapping):
             return self._with_file(example) if isinstance(example, str) else example
-        own = {key: value for key, value in example.items() if type(value) is not Place}
+        own = {key: value for key, value in example.items() if not isinstance(value, Place)}
         own.pop("tag_sources", None)
         for key in self._files & own.keys():
             own[key] = _file_content(own[key])

@@ -31,7 +31,7 @@ _OTHER_FORMATS = (
     ".zip .zst"
 )
 _OUR_SUFFIX = re.compile(r"(\.(jsonl?|ndjson|parquet|pq))?(\.gz)?$", re.IGNORECASE)
-_COMPANIONS = (".npy.jsonl", ".partial.jsonl")
+_COMPANIONS = (".npy.jsonl", ".trec.jsonl", ".partial.jsonl")
 _NPY_HEADER_BYTES = 128
 _ROW_GROUP = 8192
 _RUN, _DATA = b"fastnn_run", b"fastnn_data"  # keys of a Parquet file's metadata
@@ -310,6 +310,36 @@ def _row_groups(path: Path) -> Iterator[tuple[list[Record], str]]:
             yield records, "".join(record.pop("fingerprint") for record in records)
 
 
+class _TrecWriter(LinesWriter):
+    """A run for trec_eval, made at the end from the lines of rankings that stay beside it."""
+
+    def _lines_path(self, path: Path) -> Path:
+        return path.with_name(f"{path.name}.jsonl")
+
+    def _write(self, records: list[Record], arrays: Sequence[Any]) -> None:
+        for record in records:
+            if not record.keys() >= {"documents", "scores"}:
+                raise InputError("a .trec file holds rankings: use --task retrieval or reranking")
+            names = [record.get("id", 0), *record["documents"]]
+            if odd := [name for name in names if len(str(name).split()) != 1]:
+                raise InputError(f"an id in a .trec file can hold no space, and one is {odd[0]!r}")
+        super()._write(records, arrays)
+
+    def _finish(self) -> None:
+        assert self.path and self.lines_path
+        with self.lines_path.open("rb") as lines, self.path.open("w", encoding="utf-8") as file:
+            for position, record in enumerate(map(json.loads, lines)):
+                query, ranked = (
+                    record.get("id", position),
+                    zip(record["documents"], record["scores"], strict=True),
+                )
+                file.writelines(
+                    f"{query} Q0 {name} {rank} {score} fastnn\n"
+                    for rank, (name, score) in enumerate(ranked, 1)
+                )
+        super()._finish()
+
+
 def open_writer(
     path: Path | None, resume: bool, overwrite: bool, *, lines_only: bool = False
 ) -> LinesWriter:
@@ -323,9 +353,16 @@ def open_writer(
     suffixes = [suffix.lower() for suffix in path.suffixes[-2:]] if path else []
     packed = suffixes[-1:] == [".gz"]
     suffix = "".join(suffixes[:-1] if packed else suffixes[-1:])
-    kinds = {".npy": _NpyWriter, ".parquet": _ParquetWriter, ".pq": _ParquetWriter}
+    kinds = {
+        ".npy": _NpyWriter,
+        ".parquet": _ParquetWriter,
+        ".pq": _ParquetWriter,
+        ".trec": _TrecWriter,
+    }
     if suffix in _OTHER_FORMATS.split() or (suffix in kinds and (packed or lines_only)):
-        formats = ".jsonl or .jsonl.gz" if lines_only else ".jsonl, .jsonl.gz, .parquet or .npy"
+        formats = (
+            ".jsonl or .jsonl.gz" if lines_only else ".jsonl, .jsonl.gz, .parquet, .npy or .trec"
+        )
         raise InputError(f"cannot write predictions as {''.join(suffixes)}: name a {formats} file")
     if kinds.get(suffix) is _ParquetWriter:
         require_extra("parquet", "Writing Parquet", "pyarrow")

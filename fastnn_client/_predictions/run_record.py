@@ -20,6 +20,7 @@ FINGERPRINTS = "fingerprints"  # the key for their format, which release 0.2 did
 _DIGEST = re.compile("[0-9a-f]{16}")
 _NORMALIZERS = {"english": "_normalize_english", "basic": "_normalize_basic"}  # by their 0.2 names
 _HIDDEN = "(hidden)"
+_DECIDE_NOTHING = ("trust_remote_code", "headers", "request_id")
 _OUR_OWN = ("scored", "output", "keep", "input_names", "output_names")
 
 
@@ -107,7 +108,7 @@ def _parameters(processor: Processor[Any]) -> Iterator[str]:
 
 def _options(processor: Processor[Any]) -> dict[str, Any]:
     """The options as given, and over them the values in use, as a checkpoint sets many."""
-    options = {k: v for k, v in processor.options_given.items() if k != "trust_remote_code"}
+    options = {k: v for k, v in processor.options_given.items() if k not in _DECIDE_NOTHING}
     for name in _parameters(processor):
         if name in vars(processor):
             value = vars(processor)[name]

@@ -8,9 +8,3 @@ LINE_BYTES = 64 * 2**20
 NESTING_DEPTH = 64
 IMAGE_PIXELS = 150_000_000
 IMAGE_BYTES = 256 * 2**20
-
-
-IMAGE_SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".bmp", ".webp", ".avif", ".jp2"}
-    | {".tif", ".tiff", ".pbm", ".pgm", ".pnm", ".ppm"}
-)

@@ -28,6 +28,7 @@ _WINDOW_BYTES = 32 * 2**20
 _WINDOW_SECONDS = 30  # of sending. Results may wait for their whole window
 _READING_SECONDS = 2
 _READ_AT_ONCE = 512
+_CHUNKS_A_WINDOW = 8
 
 
 class Budget:
@@ -169,6 +170,7 @@ class Batcher:
 
     Attributes:
         reply_bytes: What a row's outputs take. They may be held until their window is done.
+        ahead: How many examples at a time are worth encoding before they are wanted.
     """
 
     def __init__(self, budget: Budget, caller: Caller) -> None:
@@ -177,7 +179,7 @@ class Batcher:
         self._cutting: Window | None = None
         self._blocks: list[Block] = []
         self._columns: list[Columns] = []
-        self._rows = 0
+        self._rows = self.ahead = 0
         self._wanted = _FIRST_WINDOW if caller.joins_examples else 1
         self.reply_bytes = self._row_bytes = self._reading = 0.0
 
@@ -218,7 +220,9 @@ class Batcher:
         window.sent, window.batches = window.sent + count, window.batches + 1
         self._cutting = window if count < len(left) else None
         if self._caller.joins_examples:
-            self._wanted = -(-self._next_size(window, scale) * window.sent // len(window.order))
+            size = self._next_size(window, scale)
+            self._wanted = -(-size * window.sent // len(window.order))
+            self.ahead = size // _CHUNKS_A_WINDOW if size >= _USUAL_WINDOW else 0
         else:
             self._wanted = 0
         return Group(window, Rows(window.columns, left[:count]), could_grow)

@@ -96,7 +96,7 @@ def evaluate(
     path = None if predictions is None else Path(predictions)
     with join_ranks(distributed) as ranks:
         writer = open_writer(path, resume, overwrite, lines_only=True) if path or resume else None
-        run = start_run(client, processor, pace, {"outputs": output} if output else None)
+        run = start_run(client, processor, pace, {"outputs": output} if output else None, examples)
         data = run.processor.as_examples(examples)
         first, own = peek(share(data, ranks))
         if isinstance(processor, LoaderBatches):
@@ -110,9 +110,8 @@ def evaluate(
                 raise InputError(f"{path} is the file to compare against: write to another")
         elif against is not None:
             require_blocking(against)
-            model = ServedModel.of(against)
-            theirs = processor_for_other(processor, against, model).for_model(model)
-            other_run = Run(against, against._blocking_session(), model, theirs, pace, run.options)
+            theirs = processor_for_other(processor, against, ServedModel.of(against))
+            other_run = start_run(against, theirs, pace, run.options, examples)
             other = ServedOther(other_run, _scorer(other_run, data, labelled, False))
         if not labelled:
             own = _all_unlabelled(run.processor, own)

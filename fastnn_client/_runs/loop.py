@@ -11,8 +11,6 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from itertools import islice
-from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
 from fastnn_client._clients.blocking import FastNNClient
@@ -23,16 +21,16 @@ from fastnn_client._protocol.served_model import ServedModel
 from fastnn_client._runs.batching import Batcher, Block, Budget, Window
 from fastnn_client._runs.callers import CALLERS, Answer
 from fastnn_client._runs.sender import Job, Sender
+from fastnn_client._runs.source import Source
 from fastnn_client._transports.waiting import run_blocking
 from fastnn_client.processors.base import Processor
 from fastnn_client.processors.building import fit_processor
 from fastnn_client.processors.examples import blame
 from fastnn_client.processors.loading import BatchLoader
-from fastnn_client.processors.rows import Columns, Row
+from fastnn_client.processors.rows import Row
 from fastnn_client.processors.stages import (
     decode_example,
     decode_rows,
-    encode_examples,
     part_is_result,
 )
 
@@ -102,7 +100,7 @@ class Run:
         With `labelled`, targets are read too. With `drain`, a bad example raises after the
         results of all those before it, and otherwise at once.
         """
-        source, sender = _Source(examples, self.processor, labelled), self.sender
+        source, sender = Source(examples, self.processor, labelled), self.sender
         batcher = Batcher(self.budget, self.caller)
         try:
             while drain or not source.fault:
@@ -125,6 +123,7 @@ class Run:
                     await sender.require_same_model()
                     break
         finally:
+            source.close()
             sender.close()
         if source.fault:
             raise source.fault
@@ -175,59 +174,26 @@ class Run:
         return function(*arguments)
 
 
-class _Source:
-    """Reads and encodes examples, up to the first bad one.
-
-    Attributes:
-        fault: The error of that one.
-    """
-
-    def __init__(self, examples: Numbered, processor: Processor[Any], labelled: bool) -> None:
-        self._remaining, self._processor, self._labelled = iter(examples), processor, labelled
-        self.fault: Exception | None = None
-        self.has_ended = False
-
-    def read_into(self, batcher: Batcher, count: int) -> None:
-        began, chunk = monotonic(), list[tuple[int, Any]]()
-        try:
-            chunk.extend(islice(self._remaining, count))
-        except Exception as error:  # the chunk keeps the examples before it
-            self.fault = error
-        for encoded in self._encoded(chunk) if chunk else ():
-            batcher.add(*encoded, monotonic() - began)
-        self.has_ended = len(chunk) < count or self.fault is not None
-
-    def _encoded(self, chunk: list[tuple[int, Any]]) -> list[tuple[Block, Columns]]:
-        try:
-            return [self._encode(chunk)]
-        except Exception as error:
-            self.fault = error
-        good = []
-        for index, example in chunk:
-            try:
-                with blame(example, index):
-                    good.append(self._encode([(index, example)]))
-            except Exception as error:
-                self.fault = error
-                return good
-        return []  # no one example is at fault
-
-    def _encode(self, chunk: list[tuple[int, Any]]) -> tuple[Block, Columns]:
-        processor, (indices, examples) = self._processor, zip(*chunk, strict=True)
-        columns = encode_examples(processor, examples, indices)
-        given = map(processor.as_example, examples if self._labelled else ())
-        return Block(indices, examples, list(map(processor.target, given))), columns
-
-
 def start_run(
-    client: FastNNClient, processor: Processor[Any], pace: Pace, options: CallOptions | None = None
+    client: FastNNClient,
+    processor: Processor[Any],
+    pace: Pace,
+    options: CallOptions | None = None,
+    examples: Any = None,
+    *,
+    recent: bool = False,
 ) -> Run:
-    """A run on the version that answers now, with the processor fitted to it."""
+    """A run on the version that answers now, with the processor fitted to it.
+
+    `examples` may bring a kind of run of their own, as the queries of a search do. `recent` is as
+    for `pin_model`.
+    """
     require_blocking(client)
     require_processor(processor)
-    model = ServedModel.of(client)
+    model = client._pin_model(client._call(options or {}), recent=recent)
     fitted = fit_processor(processor, client, model)
-    return Run(client, client._blocking_session(), model, fitted, pace, options or {})
+    start: Callable[..., Run] = getattr(examples, "start_run", Run)
+    return start(client, client._blocking_session(), model, fitted, pace, options or {})
 
 
 def as_loader_asks(

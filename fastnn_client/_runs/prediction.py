@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import logging
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, suppress
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
@@ -14,7 +14,7 @@ from typing_extensions import Unpack
 
 from fastnn_client._clients.asynchronous import AsyncFastNNClient
 from fastnn_client._clients.blocking import FastNNClient
-from fastnn_client._errors import InputError
+from fastnn_client._errors import InputError, ModelChanged, ModelNotFound
 from fastnn_client._predictions.fingerprints import Fingerprints
 from fastnn_client._predictions.output_files import LinesWriter
 from fastnn_client._predictions.prediction_lines import (
@@ -49,6 +49,7 @@ from fastnn_client.processors.scoring import ResultT
 
 _log = logging.getLogger("fastnn_client")
 
+_FEW = 8
 _SHORT_CHARACTERS = 2000  # encoding so few takes less time than a turn in another thread
 
 _warm: "WeakSet[Processor[Any]]" = WeakSet()  # those that have copied their tokenizer
@@ -90,8 +91,16 @@ def predict(
         [3, 7]
     """
     pace = Pace(concurrency, batch_tokens, workers)
-    with closing(_predicted(client, examples, processor, pace, progress, options)) as blocks:
-        return [result for block in blocks for result in block.results]
+
+    def results(recent: bool) -> list[ResultT]:
+        blocks = _predicted(client, examples, processor, pace, progress, options, recent)
+        with closing(blocks):
+            return [result for block in blocks for result in block.results]
+
+    if _may_begin_again(client, examples):
+        with suppress(ModelNotFound, ModelChanged):
+            return results(recent=True)
+    return results(recent=False)
 
 
 def iter_predictions(
@@ -156,33 +165,44 @@ async def apredict(
     if not isinstance(client, AsyncFastNNClient):
         raise InputError("apredict takes an AsyncFastNNClient. With a FastNNClient, use predict")
     require_processor(processor)
-    session = client._session()
-    model = await session.pin_model(Deadline(client._call(options).timeout))
+    session, call = client._session(), client._call(options)
 
-    def prepare() -> tuple[Run, Any]:
+    def prepare(model: ServedModel) -> tuple[Run, Any]:
         fitted = fit_processor(processor, client, model)
         run = Run(client, session, model, fitted, Pace(concurrency, batch_tokens), options)
         return run, fitted.as_examples(examples)
 
-    is_light = _is_light(processor, model, examples)
-    run, data = prepare() if is_light else await asyncio.to_thread(prepare)
-    run.in_threads, results, cuts = not is_light, list[ResultT](), _Cuts()
-    with progress_bar("Predicting", estimate(data), progress) as advance:
-        async with aclosing(run.blocks(numbered(data))) as blocks:
-            async for block in blocks:
-                results += block.results
-                cuts.add(block)
-                advance(block.answered)
-    cuts.finish()
-    if processor.side_effect_free and processor.bare_key == "text":
-        _warm.add(processor)
-    return results
+    async def results(recent: bool) -> list[ResultT]:
+        model = await session.pin_model(Deadline.of(call), recent=recent)
+        is_light = _is_light(processor, model, examples)
+        run, data = prepare(model) if is_light else await asyncio.to_thread(prepare, model)
+        run.in_threads, found, cuts = not is_light, list[ResultT](), _Cuts()
+        with progress_bar("Predicting", estimate(data), progress) as advance:
+            async with aclosing(run.blocks(numbered(data))) as blocks:
+                async for block in blocks:
+                    found += block.results
+                    cuts.add(block)
+                    advance(block.answered)
+        cuts.finish()
+        if processor.side_effect_free and processor.bare_key == "text":
+            _warm.add(processor)
+        return found
+
+    if _may_begin_again(client, examples):
+        with suppress(ModelNotFound, ModelChanged):
+            return await results(recent=True)
+    return await results(recent=False)
+
+
+def _may_begin_again(client: Any, examples: Any) -> bool:
+    """A service's small calls then share one look at the model, and outlive a change of it."""
+    return type(examples) is list and len(examples) <= _FEW and client._settings.retries != 0
 
 
 def _is_light(processor: Processor[Any], model: ServedModel, examples: Any) -> bool:
     """Whether it is a few short texts, for a built-in processor that is ready for them."""
     is_ready = processor.side_effect_free and processor in _warm
-    if not (is_ready and type(examples) is list and len(examples) <= 8):
+    if not (is_ready and type(examples) is list and len(examples) <= _FEW):
         return False
     return (
         is_current(processor, model)
@@ -294,8 +314,10 @@ def _predicted(
     pace: Pace,
     progress: bool,
     options: CallOptions,
+    recent: bool = False,
 ) -> Generator[Block, None, None]:
-    run = start_run(client, *as_loader_asks(examples, processor, pace), options)
+    processor, pace = as_loader_asks(examples, processor, pace)
+    run = start_run(client, processor, pace, options, examples, recent=recent)
     examples = run.processor.as_examples(examples)
     yield from _with_progress(run, numbered(examples), Work(), estimate(examples), progress)
 

@@ -97,6 +97,8 @@ class Evaluation:
             raise InputError("there are no examples to evaluate")
         scores = self._scores()
         seconds = time.perf_counter() - began
+        if isinstance(self._other, ServedOther):  # waiting for it is no work of the client's
+            run.sender.figures.waited += self._other.run.sender.figures.waited
         server, latencies = statistics.since(version), Latencies()
         for figures in ranks.gather(run.sender.figures):
             latencies.merge(figures.latencies)
@@ -218,7 +220,8 @@ class Evaluation:
         runs = [self._run, *([self._other.run] if isinstance(self._other, ServedOther) else [])]
         for run in runs:
             start = "" if run is self._run else f"For {run.model.name}: "
-            yield from (start + note for note in (*run.processor.notes, *run.sender.figures.notes))
+            own = *run.processor.notes, *run.sender.figures.notes
+            yield from (note if run.model.name in note.split() else start + note for note in own)
         yield from (
             self._ours.notes(self._theirs) if self._ours else ["The examples have no labels."]
         )

@@ -32,9 +32,9 @@ _NOT_ABOUT_SIZE = (errors.ModelNotFound, errors.AccessDenied, errors.Unavailable
 _NAMED_EXAMPLES = 8
 _TOKENS_A_ROW = 8  # what a row costs beside its tokens, roughly
 _SECONDS_TO_RELOAD = 0.5
-_ALONE = (
-    "Each row was sent alone, as this model's answer for a row depends on the others in its "
-    "batch. Give batch_tokens to send batches anyway."
+SENT_ALONE = (
+    "Rows were sent alone and in turn, as this model's answer for a row depends on the others "
+    "in its batch. Give batch_tokens to send batches anyway."
 )
 
 
@@ -154,8 +154,9 @@ class Sender:
         try:
             if await depends_on_batch(self._caller, self._model, window, budget, send):
                 budget.most_rows = 1
-                self.figures.notes += (_ALONE,)
-                _log.warning("%s", _ALONE)
+                self.pacer.limit_concurrency(1)  # or the server's own batcher would join them
+                self.figures.notes += (SENT_ALONE,)
+                _log.warning("%s", SENT_ALONE)
         except FastNNError as error:
             assert job is not None
             raise _named(job, error) from error
@@ -167,7 +168,7 @@ class Sender:
             return
         now = None
         with suppress(FastNNError):  # every answer is in
-            spec = (await self.session.pin_model(Deadline(min(self.call.timeout, 2)))).spec
+            spec = (await self.session.pin_model(Deadline.of(self.call).within(2))).spec
             now = read_record(spec.parameters, model.model_version).weights
         if now and now != model.record.weights:
             raise errors.ModelChanged(
@@ -189,7 +190,8 @@ class Sender:
             self.figures.size = {"batch_rows": rows, "batch_tokens": tokens}
 
     def _sending(self, job: Job) -> Callable[[Deadline], Awaitable[Answer]]:
-        return partial(self._caller.send, job.payload, self.call)
+        call = self.call.for_item(job.group.rows[0].index) if self.call.request_id else self.call
+        return partial(self._caller.send, job.payload, call)
 
     def _weigh(self, job: Job, answer: Answer) -> Load:
         if not self._caller.joins_examples:

@@ -129,4 +129,4 @@ def _without_source(value: Any) -> Any:
     """Each rank's copy of a file may lie elsewhere."""
     if not isinstance(value, dict):
         return value
-    return {k: own for k, own in value.items() if type(own) is not Place and k != "tag_sources"}
+    return {k: own for k, own in value.items() if not isinstance(own, Place) and k != "tag_sources"}

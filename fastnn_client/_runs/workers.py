@@ -20,7 +20,7 @@ from fastnn_client._errors import FastNNError, InputError
 from fastnn_client._protocol.arguments import check_count
 from fastnn_client._runs.batching import Block
 from fastnn_client._runs.loop import Numbered, Run, each_block
-from fastnn_client._runs.sender import Figures
+from fastnn_client._runs.sender import SENT_ALONE, Figures
 from fastnn_client.processors.examples import name_example
 
 Finish = Callable[[Block], Sequence[Any]]
@@ -97,7 +97,8 @@ class _Watch:
                 idle = time.monotonic(), _idle_seconds()
             elif idle and seconds > _WATCHED_SECONDS and not self.workers:
                 cores = (_idle_seconds() - idle[1]) / (time.monotonic() - idle[0])
-                is_limit = self._run.sender.figures.waited < _CLIENT_BOUND * seconds
+                figures = self._run.sender.figures
+                is_limit = figures.waited < _CLIENT_BOUND * seconds and not figures.notes
                 is_long = seconds * (self._total - done) / done > _REPAID * _START_SECONDS
                 if not (is_limit and is_long and cores > 0.7 and self._start(round(cores) + 1)):
                     yield examples
@@ -179,6 +180,11 @@ class _Workers:
             share, future = pending.popleft()
             done: _Done = pickle.loads(self._call(share, future.result))
             self._run.sender.figures.add(done.figures, self._count)
+            if SENT_ALONE in done.figures.notes:
+                raise InputError(
+                    "this model's answer for a row depends on the others in its batch, and the "
+                    "server may join the rows of several workers: use one, or give batch_tokens"
+                )
             indices, given = zip(*share, strict=True)
             count = len(done.results)
             yield Block(

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastnn_client import InputError
+from fastnn_client._errors import require_extra
 from fastnn_client.processors.rows import as_array
 
 Samples = NDArray[np.float32]
@@ -24,6 +25,10 @@ AUDIO_RATES = range(1000, 384_001)
 
 _BLOCK_SAMPLES = 2**20
 _PAUSE_SECONDS = 0.2
+
+
+def require_audio_libraries() -> None:
+    require_extra("speech", "reading audio", "soundfile", "soxr")
 
 
 def read_audio(

@@ -17,7 +17,6 @@ import numpy as np
 import torch
 
 from fastnn_client import InputError, ServedModel
-from fastnn_client._errors import require_extra
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.error_rates import ErrorRates, word_errors
 from fastnn_client.metrics.normalizers import (
@@ -31,6 +30,7 @@ from fastnn_client.processors.audio.clips import (
     Samples,
     cut_at_pauses,
     read_audio,
+    require_audio_libraries,
 )
 from fastnn_client.processors.base import Processor
 from fastnn_client.processors.cells import clean_text, number
@@ -185,7 +185,7 @@ class SpeechRecognitionProcessor(Processor[Transcript]):
         chunk_seconds: float | None = None,
         first_chunk_seconds: float | None = None,
     ) -> None:
-        require_extra("speech", "reading audio", "soundfile", "soxr")
+        require_audio_libraries()
         if (feature_extractor is None) != (tokenizer is None):
             raise InputError("a CTC model needs both its feature extractor and its tokenizer")
         own_rate = getattr(feature_extractor, "sampling_rate", None)

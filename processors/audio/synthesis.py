@@ -7,15 +7,13 @@ import torch
 from typing_extensions import Self, Unpack
 
 from fastnn_client import AudioChunk, InputError
-from fastnn_client._generation.options import SpeakOptions
-from fastnn_client._generation.speech import wav_bytes
-from fastnn_client.processors.audio.reference_voice import reference_inputs
 from fastnn_client.processors.base import Processor
 from fastnn_client.processors.cells import clean_text, exact_text
 from fastnn_client.processors.examples import require_text
 from fastnn_client.processors.file_columns import TEXT_NAMES, CellReader, FileColumns
 from fastnn_client.processors.file_hooks import Attachment
 from fastnn_client.processors.rows import Row
+from fastnn_client.processors.streams import SpeakOptions, reference_inputs, wav_bytes
 
 
 class TextToSpeechProcessor(Processor[AudioChunk]):
@@ -37,7 +35,9 @@ class TextToSpeechProcessor(Processor[AudioChunk]):
     single_row = True
     sent_as = "speak"
     shown_options = ("reference_text",)
-    file_columns = FileColumns(inputs={"text": f"{TEXT_NAMES} transcript transcription prompt"})
+    file_columns = FileColumns(
+        inputs={"text": f"{TEXT_NAMES} transcript transcription prompt"}, empty_text_counts=False
+    )
 
     def __init__(
         self,

@@ -1,8 +1,8 @@
 """Text generation, scored against references."""
 
 import json
-import logging
 import os
+import re
 from array import array
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,21 +14,24 @@ import numpy as np
 from typing_extensions import Self, Unpack
 
 from fastnn_client import Completion, InputError
-from fastnn_client._generation.options import GenerateOptions, Prompt, sampling_options
-from fastnn_client._generation.prompts import is_url, load_templater
-from fastnn_client._generation.text_request import greedy_defaults
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.generated_text import GeneratedTextScores, matches_exactly
 from fastnn_client.processors.base import Processor
 from fastnn_client.processors.cells import exact_text, shown, written_list
 from fastnn_client.processors.examples import MissingKey, echo_inputs, require, require_text
-from fastnn_client.processors.file_columns import CellReader, FileColumns
+from fastnn_client.processors.file_columns import CellReader, FileColumns, doubt_about
 from fastnn_client.processors.heads import CheckpointFacts, Head
 from fastnn_client.processors.outputs import split_outputs
 from fastnn_client.processors.rows import Row
 from fastnn_client.processors.scoring import RunFigures, Verdict
-
-_log = logging.getLogger(__name__)
+from fastnn_client.processors.streams import (
+    GenerateOptions,
+    Prompt,
+    greedy_defaults,
+    is_url,
+    load_templater,
+    sampling_options,
+)
 
 _MAX_TOKENS = 256
 
@@ -92,10 +95,10 @@ class TextGenerationProcessor(Processor[Completion]):
         self._stops: list[str] = sampling_options(options).get("stop", [])
         self._template_has_fields = template is not None and bool(_fields_of(template))
         for text in (template or "", *self._stops):
-            if "\\n" in text and "\n" not in text:
-                _log.warning(
-                    "%s holds a backslash and an n, not a line break: in bash, write $'...\\n'",
-                    shown(text),
+            if re.search(r"\\n(?![a-z])", text) and "\n" not in text:  # LaTeX has \nabla
+                raise InputError(
+                    f"{shown(text)} holds a backslash and an n, not a line break: in bash, "
+                    "write $'...\\n'"
                 )
         self.template, self.chat, self.bleu_tokenizer = template, chat, bleu_tokenizer
         self.options: dict[str, Any] = dict(options)
@@ -227,6 +230,8 @@ class TextGenerationProcessor(Processor[Completion]):
                 f"it has no prompt among its columns ({', '.join(map(str, example['row']))}): "
                 "name one with --text-column, or give --option template='... {COLUMN} ...'"
             )
+        elif doubt := doubt_about(example, "prompt"):
+            raise InputError(f"{doubt}, or give --option template='... {{COLUMN}} ...'")
         else:
             prompt = example.get("messages") or require(example, "prompt")
         if isinstance(prompt, list | tuple):

@@ -3,10 +3,12 @@
 import copy
 import os
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, compress
+from operator import not_
 from typing import Any
 
 import numpy as np
+from tokenizers.normalizers import BertNormalizer, Lowercase
 from torch.utils.data import get_worker_info
 
 from fastnn_client import InputError
@@ -16,6 +18,7 @@ Texts = str | tuple[str, str]
 
 _CHARACTERS_A_TOKEN = 6  # a first guess, on the high side
 _SPARE_TOKENS = 128  # the last tokens before a cut may differ from those of the whole text
+_MANY_TEXTS = 64  # a run that encodes more at once repays another copy of the tokenizer
 _IMPORTED_IN = os.getpid()
 
 
@@ -33,7 +36,7 @@ class BatchTokenizer:
         self, texts: Sequence[Texts], *, special: bool = True, offsets: bool = False
     ) -> list[Any]:
         """The tokenizer's result for each text or pair, however long."""
-        return _encode(self._backend(None), texts, special, offsets)
+        return self._encode(texts, None, special, offsets)
 
     def cut(self, texts: Sequence[Texts], max_length: int) -> tuple[list[Any], list[bool]]:
         """Each text or pair cut to `max_length` tokens, and whether it was longer."""
@@ -44,7 +47,7 @@ class BatchTokenizer:
             else self._shortened(own, max_length)
             for own in texts
         ]
-        encodings = _encode(self._backend(max_length), shortened, True, False)
+        encodings = self._encode(shortened, max_length, True, False)
         return encodings, [len(one) == max_length and bool(one.overflowing) for one in encodings]
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
@@ -74,20 +77,43 @@ class BatchTokenizer:
                 return head, count
             size *= 4
 
-    def _backend(self, max_length: int | None) -> Any:
+    def _encode(
+        self, texts: Sequence[Texts], max_length: int | None, special: bool, offsets: bool
+    ) -> list[Any]:
+        usual = self._backend(max_length)
+        if len(texts) <= _MANY_TEXTS or not _only_folds_ascii(usual):
+            return _encode(usual, texts, special, offsets)
+        joined = (own if type(own) is str else "".join(own) for own in texts)
+        flags = [own.isascii() and own.isprintable() for own in joined]
+        others = list(compress(texts, map(not_, flags)))
+        quick, plain = self._backend(max_length, for_ascii=True), list(compress(texts, flags))
+        parts = [iter(_encode(*own, special, offsets)) for own in ((usual, others), (quick, plain))]
+        return [next(parts[flag]) for flag in flags]
+
+    def _backend(self, max_length: int | None, for_ascii: bool = False) -> Any:
         """A copy with these settings. The caller may add tokens to the original at any time."""
         tokenizer = self.tokenizer
         state = len(tokenizer), tokenizer.split_special_tokens, tokenizer.truncation_side
-        if (backend := self._copies.get((*state, max_length))) is None:
+        if (backend := self._copies.get((state, max_length, for_ascii))) is None:
             backend = copy.deepcopy(tokenizer.backend_tokenizer)
             backend.encode_special_tokens = tokenizer.split_special_tokens  # copying loses it
             backend.no_padding()
             backend.no_truncation()
             if max_length:
                 backend.enable_truncation(max_length, direction=tokenizer.truncation_side)
-            kept = {key: one for key, one in self._copies.items() if key[:-1] == state}
-            self._copies = kept | {(*state, max_length): backend}
+            if for_ascii:
+                backend.normalizer = Lowercase() if backend.normalizer.lowercase else None
+            kept = {key: one for key, one in self._copies.items() if key[0] == state}
+            self._copies = kept | {(state, max_length, for_ascii): backend}
         return backend
+
+
+def _only_folds_ascii(backend: Any) -> bool:
+    """BERT's normalizer takes a third of the time, and does nothing to ASCII but lowercase it."""
+    if not isinstance(backend.normalizer, BertNormalizer):
+        return False
+    added = "".join(token.content for token in backend.get_added_tokens_decoder().values())
+    return added.isascii() and added.isprintable()
 
 
 def _encode(backend: Any, texts: Sequence[Texts], special: bool, offsets: bool) -> list[Any]:

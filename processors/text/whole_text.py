@@ -65,13 +65,14 @@ class WholeTextProcessor(TextProcessor[ResultT]):
             return Columns.of([list(islice(rows, count)) for count in counts or [1] * len(texts)])
         encodings, truncated = self.batch_tokenizer.cut(texts, self.max_length)
         ids, lengths = flattened([one.ids for one in encodings])
-        inputs = self.token_inputs(ids, lambda: self._type_ids(encodings, texts, ids))
+        inputs = self.token_inputs(ids, lambda: self._type_ids(encodings, texts, lengths))
         return Columns(inputs, lengths, truncated=truncated, counts=counts)
 
-    def _type_ids(self, encodings: Sequence[Any], texts: Sequence[Texts], ids: Array) -> Array:
+    def _type_ids(self, encodings: Sequence[Any], texts: Sequence[Texts], lengths: Array) -> Array:
         # Single texts all have the same pattern, and it is nearly always zeros.
-        if set(map(type, texts)) == {str} and not any(max(encodings, key=len).type_ids):
-            return np.zeros_like(ids)
+        longest = int(lengths.argmax())
+        if set(map(type, texts)) == {str} and not any(encodings[longest].type_ids):
+            return np.zeros(lengths.sum(), np.int64)
         return flattened([one.type_ids for one in encodings])[0]
 
     def _raw_row(self, given: Texts) -> Row:

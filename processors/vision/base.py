@@ -15,12 +15,11 @@ from PIL import Image
 from torch.utils.data import get_worker_info
 
 from fastnn_client import InputError, ServedModel
-from fastnn_client._protocol.limits import IMAGE_SUFFIXES
 from fastnn_client.processors.base import Processor
 from fastnn_client.processors.checkpoints import read_settings
 from fastnn_client.processors.dataset_rows import is_instance
 from fastnn_client.processors.examples import Place, require
-from fastnn_client.processors.file_columns import find_files
+from fastnn_client.processors.file_columns import IMAGE_SUFFIXES, find_files
 from fastnn_client.processors.labels import CheckpointLabels, Labels
 from fastnn_client.processors.rows import Row, as_array
 from fastnn_client.processors.scoring import ResultT

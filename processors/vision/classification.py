@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from fastnn_client._protocol.limits import IMAGE_SUFFIXES
 from fastnn_client.processors.classification import Classification, Classifier
 from fastnn_client.processors.dummy_inputs import dummy_pixels
 from fastnn_client.processors.examples import echo_inputs
 from fastnn_client.processors.file_columns import (
     CLASS_NAMES,
     IMAGE_NAMES,
+    IMAGE_SUFFIXES,
     CellReader,
     FileColumns,
 )

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fastnn_client import InputError
-from fastnn_client._protocol.limits import IMAGE_SUFFIXES
 from fastnn_client.metrics import Metric
 from fastnn_client.metrics.mean_average_precision import MeanAveragePrecision
 from fastnn_client.processors.cells import (
@@ -21,6 +20,7 @@ from fastnn_client.processors.dummy_inputs import dummy_pixels
 from fastnn_client.processors.examples import echo_inputs, require
 from fastnn_client.processors.file_columns import (
     IMAGE_NAMES,
+    IMAGE_SUFFIXES,
     CellReader,
     FileColumns,
 )

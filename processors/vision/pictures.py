@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fastnn_client import InputError
 from fastnn_client._protocol import limits
-from fastnn_client._protocol.limits import IMAGE_SUFFIXES
+from fastnn_client.processors.file_columns import IMAGE_SUFFIXES
 
 # Scaling the short side of a thinner strip up to a model's size would take gigabytes.
 IMAGE_ASPECT_RATIO = 500

@@ -260,7 +260,7 @@ def test_bad_options_are_refused(url):
 def test_errors_pickle_and_keep_their_builtin_bases():
     kinds = [getattr(fastnn_client, name) for name in fastnn_client.__all__]
     errors = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, FastNNError)]
-    assert len(errors) == 11
+    assert len(errors) == 12
     for kind in errors:
         twin = pickle.loads(pickle.dumps(kind("why")))
         assert (type(twin), str(twin)) == (kind, "why")

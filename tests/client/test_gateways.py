@@ -30,6 +30,21 @@ def test_a_retry_after_is_waited_out(connect, gateway):
     assert gateway.arrivals[1] >= gateway.arrivals[0] + 0.2
 
 
+def test_a_map_slows_down_under_a_rate_limit(connect, gateway):
+    due = [time.monotonic()]
+
+    def fifty_a_second(is_inference):
+        if is_inference and due[0] > time.monotonic() + 0.2:
+            return 429, None
+        due[0] = max(due[0], time.monotonic()) + 0.02 * is_inference
+        return None
+
+    gateway.refuse = fifty_a_second
+    found = connect(gateway.url, "rows").map(([[[n]]] for n in range(120)), concurrency=8)
+    assert [int(outputs.x_out) for outputs in found] == list(range(120))
+    assert len(gateway.arrivals) < 220
+
+
 def test_every_request_keeps_to_a_retry_after(connect, gateway, caplog):
     client = connect(gateway.url, "rows")
     refuse_once(gateway, 429, "900")

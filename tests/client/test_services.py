@@ -53,6 +53,7 @@ def test_the_server_gets_the_request_id(connect, zoo):
     assert (ids(out), out.get_response(as_json=True)["id"]) == (["a/é"], "a/é")
     assert ids(client.request(torch.ones(5, 1), request_id="b")) == ["b-0"] * 4 + ["b-1"]
     assert ids(client.request(ONE)) == [""]
+    assert [ids(out) for out in client.map([ONE, ONE], request_id="m")] == [["m-0"], ["m-1"]]
     ticks = connect(zoo, "ticker").stream(0, request_id="c", parameters={"request_id": "c"})
     assert len(list(ticks)) == 3
     with pytest.raises(InputError, match="request_id must be a str"):

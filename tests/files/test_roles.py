@@ -7,7 +7,7 @@ import pandas
 import pytest
 
 from fastnn_client import InputError, read_examples
-from fastnn_client.processors.file_columns import doubt_about
+from fastnn_client.processors import TextClassificationProcessor, TextGenerationProcessor
 
 TASK = "text-classification"
 TEXTS = ["Marta built it.", "It was a good film.", "Nobody knows why"]
@@ -112,13 +112,17 @@ def test_token_ids_are_read_where_no_column_is_called_a_text(read):
     assert read(json.dumps(record), "a.jsonl") == [{"input_ids": [5, 6]}]
 
 
-def test_a_prompt_with_other_text_is_marked_for_its_processor(saved):
+def test_a_prompt_with_other_text_needs_a_template_or_its_name(saved):
     cells = {"instruction": TEXTS, "input": ["", "Oslo", ""], "output": "Yes, it is so."}
     found = pickle.loads(pickle.dumps(saved(cells, "text-generation")))
-    doubts = [doubt_about(example, "prompt") for example in found]
-    assert doubts[0] is doubts[2] is None and "'instruction' and 'input'" in doubts[1]
+    plain = TextGenerationProcessor()
+    assert plain.encode(found[0])["prompt"] == TEXTS[0]
+    with pytest.raises(InputError, match="'instruction' and 'input'.*template"):
+        plain.encode(found[1])
+    filled = TextGenerationProcessor(template="{instruction} {input}").encode(found[1])
+    assert filled["prompt"] == f"{TEXTS[1]} Oslo"
     named = saved(cells, "text-generation", columns={"text": "instruction"})
-    assert [doubt_about(example, "prompt") for example in named] == [None] * 3
+    assert plain.encode(named[1])["prompt"] == TEXTS[1]
 
 
 FLAGS = {"id": [7, 8, 9], "text": TEXTS, "funny": [1, 0, 1], "sad": [0.0, 0.0, 1.0], "long": False}
@@ -137,11 +141,12 @@ def test_label_columns_are_not_guessed_beside_a_likelier_label(saved):
     assert "label" not in saved(FLAGS, labels=False)[0]
 
 
-def test_one_of_several_label_columns_is_marked_for_its_processor(saved):
+def test_one_of_several_label_columns_suits_only_a_binary_model(saved):
     first = saved(FLAGS, columns={"label": "funny"})[0]
-    assert int(first["label"]) == 1 and "--label-column a,b,c" in doubt_about(first, "label")
-    alone = saved({"text": TEXTS, "funny": [1, 0, 1]}, columns={"label": "funny"})[0]
-    assert doubt_about(alone, "label") is None
+    assert TextClassificationProcessor(labels=["no", "yes"]).target(first) == 1
+    options = {"labels": ["funny", "sad", "long"], "problem_type": "multi_label_classification"}
+    with pytest.raises(InputError, match="--label-column a,b,c"):
+        TextClassificationProcessor(**options).target(first)
 
 
 @pytest.mark.parametrize(

@@ -139,7 +139,11 @@ def assert_compares(report, ours, theirs):
 def test_every_task_with_scores_has_a_case():
     public = (getattr(processors, name) for name in processors.__all__)
     tasks = {kind for kind in public if getattr(kind, "task", None)}
-    assert tasks - {case.kind for case in CASES.values()} == {processors.TextToSpeechProcessor}
+    assert tasks - {case.kind for case in CASES.values()} == {
+        processors.TextToSpeechProcessor,
+        processors.RetrievalProcessor,  # these two are in tests/search
+        processors.RerankingProcessor,
+    }
 
 
 @pytest.mark.parametrize("name", CASES)
