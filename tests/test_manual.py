@@ -1,5 +1,7 @@
 """The code in the README and the manual."""
 
+import doctest
+import pkgutil
 import re
 import shlex
 import shutil
@@ -8,8 +10,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import typer
 
+from fastnn_client import FastNNClient, LocalTriton
 from fastnn_client._cli.app import app
 
 ROOT = Path(__file__).parents[1]
@@ -38,6 +42,27 @@ def test_a_page_runs(page, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert not re.search("Warning|Traceback", done.stderr), done.stderr
+
+
+def test_the_references_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pages = "".join(page.read_text() for page in (ROOT / "docs/reference").iterdir())
+    shown = {}
+    for name, members in re.findall(r"^::: (\S+)(?:\n.*\[(.*)\])?", pages, re.M):
+        for own in name, *(f"{name}.{member}" for member in members.split(", ") if member):
+            shown[own] = pkgutil.resolve_name(own).__doc__ or ""
+    (task,) = (own for own in blocks(ROOT / "docs/processors.md", "python") if "class Right" in own)
+    names, runner = {"torch": torch}, doctest.DocTestRunner()
+    exec(task.partition("\nsums =")[0], names)
+    with (
+        LocalTriton(models=["simple"]) as triton,
+        FastNNClient(triton.grpc_url, "simple") as client,
+    ):
+        names |= {"triton": triton, "client": client}
+        for name, text in shown.items():
+            runner.run(doctest.DocTestParser().get_doctest(text, names, name, None, 0))
+    assert runner.tries > 20
+    assert not runner.failures
 
 
 @pytest.mark.parametrize("needs_harness", [False, pytest.param(True, marks=pytest.mark.full)])

@@ -162,11 +162,10 @@ def test_a_line_of_predict_can_be_scored_again():
     assert processor.read_prediction({"prompt": "Where?"}, line) == done
 
 
-def test_a_line_break_that_the_shell_left_unread_is_warned_of(caplog):
-    TextGenerationProcessor(template="{question}\n", stop="\n")
-    assert not caplog.text
-    TextGenerationProcessor(stop="\\n")
-    assert "not a line break" in caplog.text
+def test_a_line_break_that_the_shell_left_unread_is_refused():
+    TextGenerationProcessor(template="\\nabla {question}", stop="\n")
+    with pytest.raises(InputError, match="not a line break"):
+        TextGenerationProcessor(stop="\\n")
 
 
 def test_a_last_message_from_the_assistant_is_the_reference_and_is_not_sent(fastnn, parrots):
@@ -218,6 +217,19 @@ def test_speech_is_a_wav_for_each_line_and_a_manifest(fastnn, parrots):
         np.testing.assert_allclose(samples, voice + len(line["text"]) / 100, atol=1e-4)
     fastnn("speak", texts[0], *served, "--reference-audio=voice.wav", "--reference-text=Hello")
     assert Path("speech.wav").read_bytes() == Path("out", lines[0]["audio"]).read_bytes()
+
+
+def test_two_runs_of_speech_never_share_a_folder(fastnn, parrots):
+    def speak(name):
+        flags = ["--task=text-to-speech", "--url", parrots.grpc_url, "--model=spark", "-o", name]
+        voice = ["--option=reference_audio=voice.wav", "--option=reference_text=Hello"]
+        return fastnn("predict", "lines.txt", *flags, *voice)
+
+    write_wav([AudioChunk(torch.ones(3200) / 4, 16_000)], "voice.wav")
+    Path("lines.txt").write_text("One.")
+    assert [speak(name).code for name in ("a.en.jsonl", "a.de.jsonl", "a.en.jsonl")] == [0, 0, 0]
+    assert {path.name for path in Path().glob("*_files")} == {"a.en_files", "a.de_files"}
+    assert "files of another run" in speak("a.en.jsonl.gz").failure()
 
 
 def test_a_line_without_audio_is_named(parrots):

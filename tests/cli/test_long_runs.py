@@ -70,6 +70,42 @@ def test_predict_resumes(predict, name):
     assert (Path(name).read_bytes(), journal.read_bytes()) == (whole, content)
 
 
+@pytest.mark.parametrize("name", ["p.jsonl", "p.npy", "p.parquet"])
+def test_a_finished_file_may_be_resumed_with_its_own_data(predict, name):
+    assert predict("embedder", "-o", name).code == 0
+    finished = Path(name).read_bytes()
+    assert predict("embedder", "-o", name, "--resume").code == 0
+    Path("a.csv").write_text(Path("a.csv").read_text().replace("good", "bad", 1))
+    assert "cannot resume" in predict("embedder", "-o", name, "--resume").failure()
+    assert Path(name).read_bytes() == finished
+
+
+def test_an_unfinished_run_needs_overwrite(predict):
+    predict("classifier", "-o", "p.jsonl")
+    Path("p.jsonl").write_text("".join(Path("p.jsonl").read_text().splitlines(True)[:7]))
+    assert "--overwrite" in predict("classifier", "-o", "p.jsonl").failure()
+    assert predict("classifier", "-o", "p.jsonl", "--overwrite").code == 0
+    assert len(lines("p.jsonl")) == 40
+
+
+def test_a_kept_column_never_hides_the_result_of_a_users_task(predict, monkeypatch):
+    Path("scoring_task.py").write_text(
+        "from fastnn_client.processors import Processor\n"
+        "class Task(Processor):\n"
+        "    def encode(self, row): return {'input_ids': [2], 'attention_mask': [1]}\n"
+        "    def decode(self, outputs, rows): return {'score': 'x0'}\n"
+    )
+    monkeypatch.syspath_prepend(Path.cwd())
+    printed = predict("classifier", "--task=scoring_task:Task", "--keep=score", "--limit=2").out
+    kept = [(own["score"], own["input_score"]) for own in map(json.loads, printed.splitlines())]
+    assert kept == [("x0", "x0"), ("x0", "x1")]
+
+
+def test_control_codes_do_not_reach_the_terminal(predict):
+    Path("a.csv").write_text("\x1b[2Jone,\x1b]0;two\x07\n1,2\n")
+    assert predict("classifier", "--text-column=absent").failure().isprintable()
+
+
 def test_cut_texts_are_reported(predict, caplog):
     run = predict("classifier", "--option", "max_length=6")
     assert sum(json.loads(line).get("truncated", False) for line in run.out.splitlines()) == 16

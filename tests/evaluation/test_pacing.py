@@ -3,7 +3,7 @@
 import heapq
 import random
 from collections import deque
-from itertools import product
+from itertools import pairwise, product
 
 import pytest
 
@@ -23,7 +23,7 @@ SERVERS = {
 }
 
 
-def simulate(server, pacer, scale=None, seconds=120):
+def simulate(server, pacer, scale=None, seconds=120, settings=None):
     """The work done in a second, and the longest wait for a reply."""
     call, per_size, distance, instances = server
     chance, free, flying = random.Random(0), [0.0] * instances, deque()
@@ -39,6 +39,8 @@ def simulate(server, pacer, scale=None, seconds=120):
         done, load, generation = flying.popleft()
         waited, now = max(done - now, 0), max(done, now)
         pacer.record(load, generation, now, waited)
+        if settings is not None:
+            settings.append((pacer.settled, (pacer.scale, pacer.concurrency)))
         work, slowest = work + load.work, max(slowest, load.seconds)
     return work / now, slowest
 
@@ -50,6 +52,16 @@ def test_it_comes_near_the_best_of_a_grid(name):
     found, slowest = simulate(SERVERS[name], Pacer(2, 64, 60, sized=True))
     assert found > 0.9 * best
     assert slowest < 30
+
+
+@pytest.mark.parametrize("name", SERVERS)
+def test_it_raises_one_thing_at_a_time_and_by_double_at_most(name):
+    settings = []
+    simulate(SERVERS[name], Pacer(2, 64, 60, sized=True), settings=settings)
+    changes = [*settings, *pairwise(kept for kept, _ in settings)]
+    steps = [sorted((c / a, d / b)) for (a, b), (c, d) in changes]
+    assert max(high for _, high in steps) == 2
+    assert all(low <= 1 for low, _ in steps)
 
 
 def test_a_saturated_server_gets_no_long_queue():

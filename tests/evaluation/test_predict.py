@@ -71,13 +71,17 @@ def test_a_failed_request_names_its_examples(served):
         predict(client, rows, TokenizedProcessor())
 
 
-def test_a_bad_example_costs_none_of_the_results_before_it(served):
-    seen = []
-    with served.client("sentiment") as client, pytest.raises(InputError, match=r"^example 70: "):
+@pytest.mark.parametrize("count", [70, 3000])  # a longer run encodes ahead
+def test_a_bad_example_costs_none_of_the_results_before_it(served, count):
+    seen, good = [], [f"good {number}" for number in range(count)]
+    with (
+        served.client("sentiment") as client,
+        pytest.raises(InputError, match=f"^example {count}: "),
+    ):
         processor = TextClassificationProcessor.from_client(client)
-        for example, _ in iter_predictions(client, [*TEXTS[:70], 5, "good"], processor):
+        for example, _ in iter_predictions(client, [*good, 5, *good, 6], processor):
             seen.append(example)
-    assert seen == TEXTS[:70]
+    assert seen == good
 
 
 def test_an_endless_source_is_read_only_so_far_ahead(served):

@@ -84,6 +84,34 @@ def test_a_long_context_is_cut_on_the_left(connect):
     assert POSITIONS - 12 <= len(served.tok_encode(sent)) <= POSITIONS - 10
 
 
+def test_a_chat_gets_one_start_token_and_loses_its_reasoning(connect):
+    options = {"generation_client": connect("vllm"), "progress": False}
+    served = TritonLM(connect("causal"), **options, enable_thinking=False)
+    tokenizer = served.tokenizer
+    tokenizer.chat_template = (
+        "{% if messages[0].role == 'system' %}{{ raise_exception('no system') }}{% endif %}"
+        "{{ bos_token }}{{ messages[0].content }} {{ enable_thinking }}"
+    )
+    chat = [{"role": "system", "content": "a"}, {"role": "user", "content": "the river"}]
+    prompt = served.apply_chat_template(chat)
+    assert prompt == f"{tokenizer.bos_token}the river False"
+    (answer,) = served.generate_until(requests((prompt, {"until": [" at "], "max_gen_toks": 9})))
+    assert tokenizer.encode(json.loads(answer)[0]).count(tokenizer.bos_token_id) == 1
+    thinking = TritonLM(connect("causal"), **options, think_end_token="]")
+    asked = requests(("a, b", {"until": [",", "."], "max_gen_toks": 9}))
+    assert thinking.generate_until(asked) == ["at 0"]
+
+
+@pytest.mark.parametrize("add_bos_token", [None, True, False])
+def test_the_options_of_the_transformers_backend_are_taken(server, causal, add_bos_token):
+    shared = {"add_bos_token": add_bos_token, "batch_size": 2, "tokenizer": str(causal)}
+    served = TritonLM.create_from_arg_obj({"url": server.grpc_url, "model": "causal", **shared})
+    text = sentence(5, 0)
+    assert served.tok_encode(text) == HFLM(str(causal), device="cpu", **shared).tok_encode(text)
+    with pytest.raises(InputError, match="peft is none of"):
+        TritonLM.create_from_arg_obj({"url": server.grpc_url, "model": "causal", "peft": "x"})
+
+
 def test_what_a_model_cannot_do_is_said(connect):
     with pytest.raises(InputError, match="generation_client"):
         TritonLM(connect("causal")).generate_until(requests(("a", {})))

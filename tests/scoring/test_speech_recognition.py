@@ -217,3 +217,28 @@ def test_the_bundled_model_is_whisper(shared_data):
             client.request({"WAV": np.concatenate(samples)[None]})
         with pytest.raises(FastNNError, match="does not know the language"):
             transcribe(client, paths[:1], language="xx")
+
+
+@pytest.mark.parametrize(
+    ("saved", "prefix"),
+    [
+        ({}, "<|en|><|transcribe|>"),
+        ({"language": "german"}, "<|de|><|transcribe|>"),
+        ({"language": "<|fr|>", "task": "translate"}, "<|fr|><|translate|>"),
+        ({"forced_decoder_ids": [[1, 7]], "lang_to_id": {"<|hi|>": 7}}, "<|hi|><|transcribe|>"),
+    ],
+)
+def test_whispers_saved_language_and_task_are_followed(tmp_path, saved, prefix):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "whisper"}))
+    (tmp_path / "generation_config.json").write_text(json.dumps(saved))
+    assert prefix in SpeechRecognitionProcessor.from_pretrained(tmp_path).text_prefix
+    chosen = SpeechRecognitionProcessor.from_pretrained(tmp_path, language="es")
+    assert "<|es|>" in chosen.text_prefix
+
+
+@pytest.mark.parametrize("language", ["hi", "en"])
+def test_vowel_signs_count(language):
+    processor = SpeechRecognitionProcessor(language=language)
+    (metric,) = processor.default_metrics().values()
+    metric.update(*processor.metric_inputs([Transcript("का ला", 1.0)], ["की ली"]))
+    assert metric.compute()["wer"] == 100

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from text import tiny_checkpoints as tiny
 
@@ -51,6 +51,25 @@ def test_pairs_are_cut_as_the_tokenizer_cuts_them(first, second, max_length, sid
         expected = tokenizer(*pair, truncation=True, max_length=max_length)
         assert {name: value.tolist() for name, value in row.items()} == dict(expected)
     assert row.length == min(sum(sizes) + 3, max_length)
+
+
+PIECES = st.sampled_from(
+    [*"aB1 .\t\x00\x7f\u00e9\u00c9\u4e2d", "[MASK]", "[mask]", "Anna", "New Ee"]
+)
+MIXED = st.lists(PIECES, max_size=6).map("".join)
+
+
+@pytest.mark.parametrize("added", ["New Ee", "\u00c9e"])
+@pytest.mark.parametrize("lowercase", [True, False])
+@settings(max_examples=15)
+@given(st.lists(MIXED | st.tuples(MIXED, MIXED.filter(bool)), min_size=20, max_size=20))
+def test_many_texts_at_once_get_the_tokenizers_own_ids(lowercase, added, texts):
+    tokenizer = tiny.wordpiece_tokenizer(do_lower_case=lowercase)
+    tokenizer.add_tokens([added])
+    processor = TextClassificationProcessor(tokenizer, labels=tiny.SENTIMENTS)
+    rows = processor.encode_batch([{"text": text} for text in texts * 4])
+    expected = [tokenizer([text])["input_ids"][0] for text in texts]
+    assert [row["input_ids"].tolist() for row in rows] == expected * 4
 
 
 @pytest.mark.parametrize(
@@ -110,3 +129,28 @@ def test_logits_that_cannot_be_this_models_are_refused(logits, message):
     (batch,) = classifier().process_batch(["good"])
     with pytest.raises(InputError, match=message):
         classifier().process_output_batch({"logits": logits}, batch)
+
+
+def test_one_label_may_stand_in_a_list():
+    assert classifier().target({"label": ["positive"]}) == 2
+    with pytest.raises(InputError, match="2 labels.*multi_label"):
+        classifier().target({"label": ["positive", "neutral"]})
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("words", [(2000, 1000), (1000, 2000), (1500, 1500), (3, 2000)])
+def test_long_pairs_are_cut_as_transformers_cuts_them(words, side):
+    tokenizer = tiny.wordpiece_tokenizer(truncation_side=side)
+    pair = [tiny.sentence(count, count) for count in words]
+    row = TextClassificationProcessor(tokenizer, labels="ab").encode({"text": pair})
+    assert row["input_ids"].tolist() == tokenizer(*pair, truncation=True)["input_ids"]
+    assert row.truncated
+
+
+def test_the_tokenizers_settings_and_later_tokens_are_followed():
+    tokenizer, text = tiny.wordpiece_tokenizer(split_special_tokens=True), "a [SEP] <user> river"
+    processor = TextClassificationProcessor(tokenizer, labels="ab")
+    for _ in range(2):
+        assert processor.encode({"text": text})["input_ids"].tolist() == tokenizer.encode(text)
+        tokenizer.add_tokens(["<user>"])
+    assert tokenizer.encode(text).count(tokenizer.sep_token_id) == 1

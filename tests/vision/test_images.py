@@ -7,7 +7,10 @@ import zlib
 import datasets
 import numpy as np
 import pytest
+import torch
+import transformers
 from PIL import Image, ImageOps
+from text import tiny_checkpoints as tiny
 from text.tiny_checkpoints import pil_image_processor
 
 from fastnn_client import InputError
@@ -169,3 +172,18 @@ def test_a_datasets_images_reach_the_threads_as_files(monkeypatch):
     monkeypatch.setattr(datasets.Image, "decode_example", lambda *_, **__: pytest.fail("decoded"))
     (batch,) = ImageClassificationProcessor(labels="ab").process_batch(data)
     assert np.allclose(batch["pixel_values"].permute(0, 2, 3, 1) * 255, PIXELS)
+
+
+@pytest.mark.parametrize(
+    ("labels", "problem_type", "expected"),
+    [("abc", "multi_label_classification", [0.982, 0.982, 0.018]), ("a", None, [4.0])],
+)
+def test_a_classifier_follows_its_problem_type(tmp_path, labels, problem_type, expected):
+    config = transformers.ViTConfig(id2label=dict(enumerate(labels)), problem_type=problem_type)
+    config.save_pretrained(tmp_path)
+    tiny.pil_image_processor("ViT").save_pretrained(tmp_path)
+    processor = ImageClassificationProcessor.from_pretrained(tmp_path)
+    (batch,) = processor.process_batch([Image.new("RGB", (8, 8))])
+    logits = torch.tensor([[4.0, 4, -4]])[:, : len(labels)]
+    (result,) = processor.process_output_batch({"logits": logits}, batch)
+    assert result.scores == pytest.approx(expected, abs=1e-3)
