@@ -17,6 +17,7 @@ nav:
       - streaming.md
       - deployments.md
       - production.md
+      - services.md
   - Score:
       - evaluation.md
       - files.md
@@ -27,11 +28,13 @@ nav:
       - load-tests.md
   - Tasks:
       - text.md
+      - search.md
       - vision.md
       - language-models.md
       - speech.md
       - processors.md
   - Bring a model:
+      - shipping.md
       - export.md
       - serving.md
       - training.md
@@ -39,6 +42,7 @@ nav:
       - cli.md
       - scores.md
       - performance.md
+      - platforms.md
       - migration.md
       - architecture.md
       - Client reference: reference/client.md
@@ -60,9 +64,9 @@ plugins:
         python:
           paths: [.]
           options:
-            filters: ["!^_"]
+            heading_level: 3
+            members: false  # each page lists its own, as whatever is shown is a promise
             inherited_members: true
-            members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
