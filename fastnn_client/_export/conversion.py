@@ -126,7 +126,10 @@ def make_smaller(path: Path, precision: str, converted: Converted, batches: list
         raise FastNNError(f"the model could not be made {precision}: {error}") from error
     moved = 0.0
     for place, port in enumerate(converted.outputs):
-        old, new = (torch.cat([x[place].flatten() for x in own]) for own in (expected, found))
+        old, new = (
+            torch.cat([_unpadded(x[place], batch) for x, batch in zip(own, batches, strict=True)])
+            for own in (expected, found)
+        )
         if port.dtype.is_floating_point and (ordinary := old.abs() < _MASKED).any():
             gap = (new - old)[ordinary].abs().max() / old[ordinary].abs().max().clamp(min=1e-12)
             if not gap.isfinite():
@@ -137,6 +140,12 @@ def make_smaller(path: Path, precision: str, converted: Converted, batches: list
         f"outputs moved by up to {moved:.2%} of their largest. Score it with fastnn eval --against"
     )
     return float(f"{moved:.3g}")
+
+
+def _unpadded(output: torch.Tensor, batch: Batch) -> torch.Tensor:
+    mask = batch.get("attention_mask")
+    is_per_token = mask is not None and output.shape[: mask.dim()] == mask.shape
+    return (output[mask != 0] if is_per_token else output).flatten()
 
 
 def _megabytes(folder: Path) -> float:

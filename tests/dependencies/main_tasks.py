@@ -3,10 +3,12 @@
 import string
 import sys
 from contextlib import nullcontext
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import peft
 import torch
 import transformers as hf
 from PIL import Image
@@ -96,6 +98,45 @@ def check_generation(client, model, checkpoint):
     assert "".join(client.generate("a film", max_tokens=8)) == after[len(before) :] != ""
 
 
+def scores_of(server, name, examples, kind=processors.TextClassificationProcessor):
+    with FastNNClient(server.http_url, name) as client:
+        results = predict(client, examples, kind.from_client(client), progress=False)
+    return torch.tensor([result.scores for result in results])
+
+
+def check_shipping(root):
+    base = hf.AutoModelForSequenceClassification.from_pretrained(root / "text-classification")
+    model = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False))
+    model.eval().save_pretrained(root / "adapter")
+    batch = hf.AutoTokenizer.from_pretrained(base.name_or_path)(
+        TEXTS, padding=True, return_tensors="pt"
+    )
+    ways = {
+        "fp16": {"dtype": "fp16", "with_tokenizer": True},
+        "int8": {"quantize": "int8"},
+        "kept": {"format": "transformers"},
+    }
+    for name, options in ways.items():
+        export_model(root / "adapter", root / "shipped", name=name, **options)
+    with LocalTriton(root / "shipped") as server:
+        for name in (*ways, "fp16-text"):
+            found, expected = scores_of(server, name, TEXTS), model(**batch).logits.softmax(1)
+            torch.testing.assert_close(
+                found, expected, rtol=0, atol=0.1 if name == "int8" else 0.01
+            )
+
+
+def check_timm(root):
+    import timm
+
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    export_model("timm/resnet18.a1_in1k", root / "timm", name="timm")
+    with LocalTriton(root / "timm") as server:
+        found = scores_of(server, "timm", [PICTURE], processors.ImageClassificationProcessor)
+    torch.testing.assert_close(found, model(prepare(PICTURE)[None]).softmax(1), rtol=0, atol=1e-4)
+
+
 def main(root):
     ways = {"onnx": nullcontext, "torchscript": nullcontext}
     if torch.__version__ >= "2.13":
@@ -125,4 +166,7 @@ def main(root):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(root := Path(sys.argv[1]))
+    check_shipping(root)
+    if find_spec("timm"):
+        check_timm(root)

@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fastnn-tests")
-EXTRAS = ["serve", "parquet", "excel", "detection", "generation", "speech"]
+EXTRAS = ["serve", "parquet", "excel", "detection", "generation", "speech", "lora"]
 
 
 def run(*command, **options):
@@ -44,6 +44,7 @@ def test_the_main_tasks_run(resolution, tmp_path):
     extras = [f"--extra={name}" for name in EXTRAS + ["lm-eval"] * (resolution == "highest")]
     run(*uv, "venv", "--allow-existing", f"--python={sys.executable}", folder)
     wanted = ["-r", ROOT / "setup.cfg", *extras, f"--resolution={resolution}"]
+    wanted += ["timm"] * (resolution == "highest")  # its torchvision must match torch's build
     run(*uv, "pip", "install", f"--python={python}", "--upgrade", *wanted)
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
     run(python, Path(__file__).with_name("main_tasks.py"), tmp_path, env=variables, cwd=tmp_path)

@@ -1,6 +1,12 @@
 """Smaller weights, teachers, and versions of a model that takes raw text."""
 
+import json
 import logging
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +15,7 @@ import transformers as hf
 from scoring.tiny_scorers import causal_tokenizer
 from server_watch import watched
 from serving.reference_client import infer
-from serving.repositories import another_python, config_of, record_of
+from serving.repositories import another_python, config_of, record_of, serving
 from text.tiny_checkpoints import save_checkpoint, save_decoder, sentence, wordpiece_tokenizer
 
 from fastnn_client import FastNNClient, LocalTriton, export_model, predict
@@ -148,3 +154,31 @@ def test_onnx_runtimes_tools_leave_the_callers_logging_alone(tmp_path, monkeypat
     monkeypatch.setattr(logging.root, "handlers", [])
     export_model(torch.nn.Linear(256, 4), tmp_path, example=ROWS, quantize="int8")
     assert (logging.root.handlers, logging.root.level) == ([], logging.WARNING)
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+def test_the_guide_runs(refusal, tmp_path, monkeypatch, capfd):
+    guide = (Path(__file__).parents[2] / "docs/shipping.md").read_text()
+    *offline, serve, curl, score = re.findall(r"^(?:fastnn|curl) .*", guide, re.M)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("FASTNN_URL", raising=False)
+    model = save_wide("runs/checkpoint-900", ["no", "yes"])
+    texts = [sentence(3 + number % 9, number).replace(",", "a") for number in range(500)]
+    chances = model(**TOKENIZER(texts, padding=True, return_tensors="pt")).logits.softmax(1)[:, 1]
+    rows = [
+        (text, x) for text, x in zip(texts, chances.tolist(), strict=True) if abs(x - 0.5) > 0.02
+    ]
+    lines = (f"{text},{'yes' if chance > 0.5 else 'no'}\n" for text, chance in rows)
+    Path("held-out.csv").write_text("text,label\n" + "".join(lines))
+    for line in offline:
+        assert not refusal(*shlex.split(line)[1:]), capfd.readouterr()
+    with serving(*shlex.split(serve.replace("--http-port 8000", ""))[2:]) as server:
+        curl, score = (
+            shlex.split(x.replace("localhost:8000", server.http_url)) for x in (curl, score)
+        )
+        reply = json.loads(subprocess.check_output([*curl, "--noproxy", "*"]))
+        capfd.readouterr()
+        assert not refusal(*score[1:], "--json")
+    assert json.loads(capfd.readouterr().out)["metrics"]["accuracy"] == 100
+    expected = model(**TOKENIZER("a good film", return_tensors="pt")).logits[0].softmax(0)
+    assert reply["scores"] == pytest.approx(expected.tolist(), abs=0.02)

@@ -11,8 +11,8 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import SkipTest
 
-import pytest
 from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
@@ -67,7 +67,7 @@ def another_python(*minors):
         for found in (*pyenv.glob(f"versions/*/bin/{name}"), shutil.which(name)):
             if found and not subprocess.run([found, "-V"], check=False).returncode:
                 return found
-    pytest.skip("no such Python is installed")
+    raise SkipTest("no such Python is installed")
 
 
 def start_serving(*arguments, **options):
