@@ -1,5 +1,6 @@
 """The command table, and the one place where a failure becomes a line and an exit code."""
 
+import gc
 import io
 import logging
 import re
@@ -73,6 +74,7 @@ def _without_control_codes(record: logging.LogRecord) -> bool:
 
 
 def main() -> None:
+    gc.set_threshold(700, 10, 1000)  # a full collection takes 0.2 s, once torch is imported
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model's text, in an ASCII locale
     if logging.lastResort:  # which prints our warnings

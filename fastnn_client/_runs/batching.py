@@ -29,6 +29,7 @@ _WINDOW_SECONDS = 30  # of sending. Results may wait for their whole window
 _READING_SECONDS = 2
 _READ_AT_ONCE = 512
 _CHUNKS_A_WINDOW = 8
+_LARGEST_BLOCK = 256  # what is made from a block then dies young, and starts no full collection
 
 
 class Budget:
@@ -146,7 +147,7 @@ class Window:
 
     def take_finished(self) -> Block:
         """The results that are ready, up to the first that is not."""
-        start, waiting = self._given, self._lacking[self._given :] > 0
+        start, waiting = self._given, self._lacking[self._given :][:_LARGEST_BLOCK] > 0
         self._given += int(waiting.argmax()) if waiting.any() else len(waiting)
         if start == self._given:
             return Block()

@@ -13,7 +13,6 @@ from fastnn_client.processors.examples import blame
 from fastnn_client.processors.rows import Columns
 from fastnn_client.processors.stages import encode_examples
 
-_Chunk = list[tuple[int, Any]]
 _Encoded = tuple[list[tuple[Block, Columns]], Exception | None]  # up to a fault, and that fault
 
 _CHUNKS_AHEAD = 2  # one is tokenized while the other's tokens are copied
@@ -56,31 +55,32 @@ class Source:
         if self._threads:
             self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _read(self, count: int) -> tuple[_Chunk, Exception | None]:
-        chunk, fault = _Chunk(), None
+    def _read(self, count: int) -> tuple[Block, Exception | None]:
+        chunk, fault = list[tuple[int, Any]](), None
         try:
             chunk.extend(islice(self._remaining, count))
         except Exception as error:  # the chunk keeps the examples before it
             fault = error
         self._is_read = len(chunk) < count
-        return chunk, fault
+        return Block(*zip(*chunk, strict=True)), fault
 
-    def _encoded(self, chunk: _Chunk, fault: Exception | None) -> _Encoded:
+    def _encoded(self, block: Block, fault: Exception | None) -> _Encoded:
         try:
-            return [self._encode(chunk)] if chunk else [], fault
+            return [self._encode(block)] if block.indices else [], fault
         except Exception as error:
             fault = error
         good = []
-        for index, example in chunk:
+        for index, example in zip(block.indices, block.examples, strict=True):
             try:
                 with blame(example, index):
-                    good.append(self._encode([(index, example)]))
+                    good.append(self._encode(Block([index], [example])))
             except Exception as error:
                 return good, error
         return [], fault  # no one example is at fault
 
-    def _encode(self, chunk: _Chunk) -> tuple[Block, Columns]:
-        processor, (indices, examples) = self._processor, zip(*chunk, strict=True)
-        columns = encode_examples(processor, examples, indices)
-        given = map(processor.as_example, examples if self._labelled else ())
-        return Block(indices, examples, list(map(processor.target, given))), columns
+    def _encode(self, block: Block) -> tuple[Block, Columns]:
+        processor = self._processor
+        columns = encode_examples(processor, block.examples, block.indices)
+        given = map(processor.as_example, block.examples if self._labelled else ())
+        block.targets = list(map(processor.target, given))
+        return block, columns

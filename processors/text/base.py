@@ -18,7 +18,7 @@ from fastnn_client.processors.rows import Array, Row, Rows
 from fastnn_client.processors.scoring import ResultT
 from fastnn_client.processors.served_checkpoint import require_tokenizer
 from fastnn_client.processors.text.token_ids import pad_as_model_needs
-from fastnn_client.processors.text.tokenizing import BatchTokenizer
+from fastnn_client.processors.text.tokenizing import BatchTokenizer, flattened
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -114,8 +114,11 @@ class TextProcessor(Processor[ResultT]):
         self, encodings: Sequence[Any], pieces: Sequence[Sequence[range]]
     ) -> dict[str, Array]:
         """The inputs of rows that each join some pieces of a tokenizer's result."""
+        are_whole = sum(map(len, encodings)) == sum(map(len, chain.from_iterable(pieces)))
 
         def gathered(name: str) -> Array:
+            if are_whole:
+                return flattened([getattr(one, name) for one in encodings])[0]
             flat: list[int] = []
             for _, same in groupby(zip(encodings, pieces, strict=True), lambda row: id(row[0])):
                 rows = list(same)

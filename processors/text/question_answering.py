@@ -291,10 +291,10 @@ class QuestionAnsweringProcessor(TextProcessor[Answer]):
 
 
 def _following(values: NDArray[np.float32], width: int) -> NDArray[np.float32]:
-    """An array whose row i is `values[i : i + width]`, filled up with minus infinity."""
+    """A view whose row i is `values[i : i + width]`, filled up with minus infinity."""
     padded = np.full(len(values) + width, -np.inf, np.float32)
     padded[: len(values)] = values
-    return padded.take(np.arange(len(values))[:, None] + np.arange(width))
+    return np.ndarray((len(values), width), np.float32, padded, strides=padded.strides * 2)
 
 
 def _answer_texts(answers: Any) -> list[Any]:

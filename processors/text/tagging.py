@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -84,24 +84,22 @@ class Tagging:
     tags: tuple[str, ...]
 
 
-class _Words(NamedTuple):
-    text: str
-    words: Sequence[str]
-    starts: Sequence[int]
-    first_tokens: list[int]  # counted without the special ones
+# Plain tuples, as the garbage collector passes over those while thousands of rows wait.
+# A text, its words, where they start, and their first tokens, counted without the special ones:
+_Words = tuple[str, tuple[str, ...], tuple[int, ...], tuple[int, ...]]
+# Those words, which of the text's tokens a window holds, and where they begin in its row:
+_Window = tuple[_Words, range, int]
 
 
-class _Tokens(NamedTuple):
+@dataclass
+class _Tokens:
     """An example that came tokenized, in the form of a tokenizer's result."""
 
     ids: list[int]
     type_ids: list[int]
 
-
-class _Window(NamedTuple):
-    words: _Words
-    covers: range  # which of the text's tokens the window holds
-    position: int  # where they begin in the row
+    def __len__(self) -> int:
+        return len(self.ids)
 
 
 class TokenClassificationProcessor(TextProcessor[Tagging]):
@@ -230,7 +228,7 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
                 encodings.append(encoding)
                 text = inner[covers.start : covers.stop]
                 pieces.append([range(inner.start), text, range(inner.stop, length)])
-                windows.append(_Window(words, covers, inner.start))
+                windows.append((words, covers, inner.start))
         lengths = [sum(map(len, own)) for own in pieces]
         return Columns(self.cut_rows(encodings, pieces), lengths, contexts=windows, counts=counts)
 
@@ -244,7 +242,7 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
             words = [
                 self.batch_tokenizer.decode(ids[p.start : p.stop], False).strip() for p in pieces
             ]
-            placed = _Words(" ".join(words), words, _starts(words), firsts)
+            placed = " ".join(words), tuple(words), _starts(words), tuple(firsts)
             found.append((_Tokens(ids, [0] * len(ids)), inner, len(ids), placed))
         return self._in_windows(found)
 
@@ -267,26 +265,26 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
         return ids, inner, None if tags is None else [tags[kept.item(i)] for i in inner]
 
     def _find_words(self, text: str, offsets: list[tuple[int, int]], word_ids: list[int]) -> _Words:
-        spans: list[tuple[int, int]] = []
-        first_tokens, previous, reached = [], None, 0
-        for token, edges in enumerate(offsets):
-            start, end = edges
-            if start == end or text[start].isspace() or text[end - 1].isspace():
-                start, end = trim(text, start, end)
-                if start == end:
+        words: list[str] = []
+        starts, first_tokens, previous, reached = list[int](), [], None, 0
+        for token, (start, end) in enumerate(offsets):
+            if not (piece := text[start:end]) or piece.strip() != piece:
+                start, end = trim(text, start, end)  # noqa: PLW2901
+                if not (piece := text[start:end]):
                     continue
-            if spans and (
+            if words and (
                 start < reached  # one character in several tokens
                 or (word_ids[token] == previous and self._continues_word(text, start))
             ):
                 reached = max(end, reached)
-                spans[-1] = (spans[-1][0], reached)
+                words[-1] = text[starts[-1] : reached]
             else:
                 reached = end
-                spans.append((start, end))
+                words.append(piece)
+                starts.append(start)
                 first_tokens.append(token)
             previous = word_ids[token]
-        return _Words(text, [text[a:b] for a, b in spans], [a for a, _ in spans], first_tokens)
+        return text, tuple(words), tuple(starts), tuple(first_tokens)
 
     def _continues_word(self, text: str, start: int) -> bool:
         # SentencePiece's words run from space to space, which would put the comma into "Paris,".
@@ -300,22 +298,22 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
         return outputs_named(available, "logits")
 
     def decode_batch(self, outputs: Mapping[str, Any], rows: Sequence[Row]) -> list[Any]:
-        """The likeliest tag of each token of the text, and its probability."""
+        """Each token's likeliest tag and its probability, and where the row's text begins."""
         output = find_output(outputs, "logits", or_only=True)
         logits, places = self.per_token(output, rows, rank=2)
         self.labels.check_count(logits.shape[2])
         by_tag = np.ascontiguousarray(logits.transpose(2, 0, 1))  # numpy is slow on a short axis
         scores = 1 / np.exp(by_tag - by_tag.max(0)).sum(0)
         windows = Rows.of(rows).contexts
-        starts = (own.start + window.position for own, window in zip(places, windows, strict=True))
-        columns = logits.argmax(2).tolist(), scores.tolist(), starts
-        return [(tags[start:], own[start:]) for tags, own, start in zip(*columns, strict=True)]
+        rows_of = zip(logits.argmax(2), scores, places, windows, strict=True)
+        return [(tags, own, place.start + window[2]) for tags, own, place, window in rows_of]
 
     def join_rows(self, parts: Sequence[Any], rows: Sequence[Row]) -> Tagging:
         windows: list[_Window] = Rows.of(rows).contexts
-        text, words, starts, first_tokens = windows[0].words
+        text, words, starts, first_tokens = windows[0][0]
+        parts = [(tags[start:].tolist(), own[start:].tolist()) for tags, own, start in parts]
         tag_ids, scores = (
-            parts[0] if len(parts) == 1 else _most_central(parts, [one.covers for one in windows])
+            parts[0] if len(parts) == 1 else _most_central(parts, [one[1] for one in windows])
         )
         names = self.labels.names
         tags = [OUTSIDE if i == _NO_TOKEN else names[tag_ids[i]] for i in first_tokens]
@@ -324,7 +322,7 @@ class TokenClassificationProcessor(TextProcessor[Tagging]):
             start, end = starts[first], starts[last - 1] + len(words[last - 1])
             score = sum(map(scores.__getitem__, first_tokens[first:last])) / (last - first)
             entities.append(Entity(text[start:end], kind, start, end, score))
-        return Tagging(tuple(entities), tuple(words), tuple(tags))
+        return Tagging(tuple(entities), words, tuple(tags))
 
     def _in_scheme(self, tags: Sequence[str]) -> list[str]:
         if self._joins_words:
@@ -423,9 +421,9 @@ def _is_ignored(tag: Any) -> bool:
     return bool(tag == IGNORED)
 
 
-def _starts(words: list[str]) -> list[int]:
+def _starts(words: list[str]) -> tuple[int, ...]:
     """Where the words begin when they are joined by spaces."""
-    return list(accumulate([len(word) + 1 for word in words], initial=0))[:-1]
+    return tuple(accumulate([len(word) + 1 for word in words], initial=0))[:-1]
 
 
 def _place_words(text: str, words: list[str], offsets: list[tuple[int, int]]) -> _Words:
@@ -434,7 +432,8 @@ def _place_words(text: str, words: list[str], offsets: list[tuple[int, int]]) ->
     ends = (start + len(word) for start, word in zip(starts, words, strict=True))
     # A token may start at the space before its word.
     bounds = [0, *[bisect_left(token_starts, end) for end in ends]]
-    return _Words(text, words, starts, [a if a < b else _NO_TOKEN for a, b in pairwise(bounds)])
+    firsts = tuple(a if a < b else _NO_TOKEN for a, b in pairwise(bounds))
+    return text, tuple(words), starts, firsts
 
 
 def _most_central(parts: Sequence[Any], windows: Sequence[range]) -> tuple[list[int], list[float]]:
