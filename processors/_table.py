@@ -27,6 +27,8 @@ TASKS = {
     "speech-recognition": "audio.recognition:SpeechRecognitionProcessor",
     "text-to-speech": "audio.synthesis:TextToSpeechProcessor",
 }
+# The tasks that run on the export of another.
+EXPORTED_AS = {"retrieval": "embedding", "reranking": "text-classification"}
 
 
 def check_task(task: str) -> str:

@@ -23,7 +23,7 @@ from fastnn_client._export.signature import Flattened, is_transformers
 from fastnn_client._export.task_outputs import Teaching, flatten_for_task
 from fastnn_client._export.writers import FORMATS, without_load_report
 from fastnn_client._protocol.served_model import CHECKPOINT_FOLDER, FORMAT_VERSION, VersionRecord
-from fastnn_client.processors._table import TASKS, processor_class
+from fastnn_client.processors._table import EXPORTED_AS, TASKS, processor_class
 from fastnn_client.processors.dummy_inputs import dummy_main_input
 from fastnn_client.processors.heads import Head
 
@@ -96,6 +96,7 @@ def export_model(
     precision, teaching = chosen_precision(dtype, quantize, format), Teaching(top_k, hidden_states)
     is_usual = example is None and not (output_names or teaching) and free_axes is None
     with tempfile.TemporaryDirectory() as temporary:
+        task = task and EXPORTED_AS.get(task, task)
         source = sources.find_source(model, Path(temporary, "in"), task, example, trust_remote_code)
         if format == "transformers" and not (is_usual and source.module is None):
             raise InputError("the format transformers is for a checkpoint with its usual outputs")

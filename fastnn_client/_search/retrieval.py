@@ -172,7 +172,7 @@ class _Search(Run):
         # One to spare, as a query that is in the corpus does not count as its own answer.
         most = max(processor.top_k, self._queries.rerank_top)
         best = _Best(torch.stack(vectors), most + 1, processor.queries.similarity)
-        census, documents = _Census(queries), self._queries.collection.documents()
+        census, documents = _Census(self._queries), self._queries.collection.documents()
         with progress_bar("Embedding the corpus", None, self._queries.progress) as advance:
             for block in self._embedded(processor.documents, documents, self._given_pace.workers):
                 census.add(block)
@@ -180,6 +180,7 @@ class _Search(Run):
                     [one["id"] for one in block.examples], [one.vector for one in block.results]
                 )
                 advance(block.answered)
+        census.require_judged()
         self.sender.figures.notes += census.notes(self._queries.collection.unknown_queries)
         return [
             [pair for pair in Ranking.of(own, {}).pairs if not census.is_itself(query, pair[0])][
@@ -217,13 +218,16 @@ class _Search(Run):
                     "candidates": list(map(texts.get, ids)),
                 }
             )
-        with closing(Work().blocks(reranker.again(), enumerate(heads))) as blocks:
+        run, figures = reranker.again(), self.sender.figures
+        with closing(Work().blocks(run, enumerate(heads))) as blocks:
             for block in blocks:
                 tails = (found[index][top:] for index in block.indices)
                 yield [
                     _joined(head, tail, texts)
                     for head, tail in zip(block.results, tails, strict=True)
                 ]
+        figures.waited += run.sender.figures.waited
+        figures.notes += (f"The first {top} of each ranking were reordered by {run.model.name}.",)
 
 
 def _joined(head: Ranking, tail: Sequence[tuple[str, float]], texts: Mapping[str, str]) -> Ranking:
@@ -276,7 +280,7 @@ class _Census:
     def __init__(self, queries: Sequence[Mapping[str, Any]]) -> None:
         self._texts = {query["id"]: query["query"] for query in queries}
         self._unseen = Counter(name for query in queries for name in query.get("judgements", ()))
-        self._copies: set[str] = set()
+        self._judged, self._copies = len(self._unseen), set[str]()
         self._documents = self._empty = self._cut = 0
 
     def add(self, block: Block) -> None:
@@ -288,6 +292,12 @@ class _Census:
             self._unseen.pop(name, None)
             if name in self._texts and text.endswith(self._texts[name].strip()):
                 self._copies.add(name)
+
+    def require_judged(self) -> None:
+        if 0 < self._judged == len(self._unseen):
+            raise InputError(
+                f"no judged document is in the corpus: it has no _id such as {min(self._unseen)!r}"
+            )
 
     def is_itself(self, query: Mapping[str, Any], document: str) -> bool:
         """Whether the document is the query, by its id and its text, and is not judged relevant."""

@@ -45,6 +45,7 @@ from fastnn_client._serving.repository import (
     link_model,
     model_names,
 )
+from fastnn_client.processors._table import EXPORTED_AS
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def find_model(
     if _is_model_folder(path):
         return _from_model_folder(path, version)
     if path.suffix.lower() == ".onnx" and not path.is_dir():
-        return _from_onnx_file(path, task)
+        return _from_onnx_file(path, task and EXPORTED_AS.get(task, task))
     if path.is_file():
         raise InputError(f"{name} is a file, and not a .onnx one: give the model's folder")
     if path.is_dir() and not (path / "config.json").is_file():
@@ -105,7 +106,7 @@ def find_model(
             f"{error}.{hint} The bundled models are {', '.join(bundled)}; a model on a running "
             "server needs --url"
         ) from None
-    task = task or _choose_task(origin, prefer_bundled)
+    task = EXPORTED_AS.get(task, task) if task else _choose_task(origin, prefer_bundled)
     return LocalModel(origin.model_name, task, origin.checkpoint, origin)
 
 

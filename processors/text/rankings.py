@@ -15,7 +15,7 @@ from fastnn_client.processors.scoring import Verdict
 
 PREVIEWS = 3
 
-_PREVIEW_CHARACTERS = 100
+_PREVIEW_CHARACTERS = 60
 _TOP = 10
 
 
@@ -38,7 +38,7 @@ class Ranking:
         """Ordered as trec_eval would order them, with the seven digits that a file keeps."""
         pairs = trec_order([(name, float(f"{score:.7g}")) for name, score in scored])
         names = tuple(name for name, _ in pairs)
-        previews = tuple(texts.get(name, "")[:_PREVIEW_CHARACTERS] for name in names[:PREVIEWS])
+        previews = tuple(_preview(texts.get(name, "")) for name in names[:PREVIEWS])
         return cls(names, tuple(float(f"{score:.7g}") for _, score in pairs), previews)
 
     @property
@@ -88,3 +88,7 @@ class Ranker(Processor[Ranking]):
         if len(names) != len(scores):
             raise InputError(f"its line has {len(names)} documents and {len(scores)} scores")
         return Ranking(tuple(map(str, names)), tuple(map(require_score, scores)))
+
+
+def _preview(text: str) -> str:
+    return text[:_PREVIEW_CHARACTERS] + "..." * (len(text) > _PREVIEW_CHARACTERS)

@@ -64,6 +64,7 @@ def test_retrieval_alone_and_reranked(clients, local, cross_encoder, collection)
     reranked = evaluate_retrieval(clients["embedder"], collection.path, **options)
     assert reranked.metrics == trec_eval(collection.grades, run)
     assert reranked.metrics != report.metrics
+    assert "first 7 of each ranking were reordered by reranker" in reranked.notes[-1]
 
 
 def test_a_run_resumes_and_compares_on_its_own_corpus_alone(clients, collection, tmp_path):
@@ -125,6 +126,12 @@ def test_the_command_writes_a_run_that_trec_eval_scores_as_we_do(fastnn, server,
     assert "need --task retrieval" in fastnn("eval", "run.trec", *flags[2:]).failure()
 
 
+def test_the_command_exports_and_serves_a_checkpoint(fastnn, folder, local, collection):
+    flags = [collection.path, "--task=retrieval", "-m", folder / "embedder", "--json"]
+    expected = trec_eval(collection.grades, searched(local, collection))
+    assert json.loads(fastnn("eval", *flags).out)["metrics"] == expected
+
+
 def test_a_query_in_the_corpus_is_not_its_own_answer(clients, collection):
     texts = {"q0": collection.queries["q0"], "q1": "another text", "d1": "a river"}
     collection.write("corpus", ({"_id": name, "text": text} for name, text in texts.items()))
@@ -142,6 +149,7 @@ def test_a_query_in_the_corpus_is_not_its_own_answer(clients, collection):
         ("corpus.jsonl", '{"_id": "d1", "body": "a"}\n', "no 'text'"),
         ("qrels/test.tsv", "query-id\tcorpus-id\tscore\nq1\td1\thigh\n", "test.tsv:2: the score"),
         ("qrels/test.tsv", "query-id\tcorpus-id\tscore\n7\td1\t1\n", "no judgement"),
+        ("corpus.jsonl", '{"_id": "1.0", "text": "a"}\n', "no judged document"),
     ],
 )
 def test_a_bad_collection_is_named(clients, collection, name, content, message):
