@@ -11,6 +11,15 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """On tiny models, torch's threads mostly wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture
 def refusal(monkeypatch):
     """Run a command in this process, which has torch imported already, and give its error."""

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers as hf
 from server_watch import watched
+from serving.repositories import QUICKLY
 from text.tiny_checkpoints import SENTIMENTS, TAGS, save_checkpoint, sentence, wordpiece_tokenizer
 
 from fastnn_client import FastNNClient, InputError, LocalTriton, export_model
@@ -58,7 +59,7 @@ def served(tmp_path_factory):
         kind = getattr(hf, class_name)
         local[name] = kind(kind.config_class(**SIZES, **settings)).eval()
         export_model(local[name], root / "models", name=name, example=batch, free_axes={})
-    with watched(LocalTriton(root / "models")) as server:
+    with watched(LocalTriton(root / "models", **QUICKLY)) as server:
         clients = {name: FastNNClient(server.grpc_url, name) for name in local}
         yield {name: (local[name], clients[name].as_module()) for name in local}
         for client in clients.values():

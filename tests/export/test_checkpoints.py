@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 from server_watch import watched
 from serving.reference_client import infer
-from serving.repositories import config_of, parameters_of, serving
+from serving.repositories import QUICKLY, config_of, parameters_of, serving
 from text.tiny_checkpoints import wordpiece_tokenizer
 
 from fastnn_client import FastNNClient, InputError, LocalTriton, export_model
@@ -100,7 +100,7 @@ def exported(tmp_path_factory):
     for task in MODELS:
         export_model(root / task, root / "models")
     export_model(root / "question-answering", root / "models", name="traced", format="torchscript")
-    with watched(LocalTriton(root / "models")) as server:
+    with watched(LocalTriton(root / "models", **QUICKLY)) as server:
         yield root, server, models
 
 

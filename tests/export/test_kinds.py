@@ -12,7 +12,7 @@ import transformers as hf
 from export import kinds
 from server_watch import watched
 from serving.reference_client import infer
-from serving.repositories import config_of, serving
+from serving.repositories import QUICKLY, config_of, serving
 from text.tiny_checkpoints import sentence, wordpiece_tokenizer
 
 from fastnn_client import FastNNClient, FastNNError, InputError, LocalTriton, export_model, predict
@@ -51,7 +51,7 @@ def served(tmp_path_factory):
     export_model(encoder, models, name="sentence-object")
     for folder in (saved, *models.glob("*/1/checkpoint")):
         shutil.rmtree(folder)
-    with watched(LocalTriton(models, server_args=["--disable-auto-complete-config"])) as server:
+    with watched(LocalTriton(models, **QUICKLY)) as server:
         yield server, known, models
 
 
@@ -180,7 +180,7 @@ def test_a_path_that_begins_past_300_tokens_is_found_and_transformers_runs_it(tm
         export_model(tmp_path / "bird", tmp_path / "models", format="torchscript")
     folder = export_model(tmp_path / "bird", tmp_path / "models", format="transformers")
     shutil.rmtree(tmp_path / "bird")
-    with LocalTriton(folder.parent) as server:
+    with LocalTriton(folder.parent, **QUICKLY) as server:
         for text, scores in zip(texts, expected, strict=True):
             assert_equal(answers(server, "bird", [text], "text-classification"), [scores])
     assert config_of(folder).max_batch_size == 1

@@ -11,7 +11,7 @@ import pytest
 import torch
 from server_watch import watched
 from serving.reference_client import infer
-from serving.repositories import config_of, parameters_of, record_of
+from serving.repositories import QUICKLY, config_of, parameters_of, record_of
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
@@ -105,7 +105,7 @@ def exported(tmp_path_factory):
     for name, function in RETURNING.items():
         export_model(Function(function), root, name=name, example=torch.rand(2, 4))
     export_model(Pool(), root, example=torch.rand(2, 4))
-    with watched(LocalTriton(root)) as server:
+    with watched(LocalTriton(root, **QUICKLY)) as server:
         yield root, server, tagger, recurrent
 
 

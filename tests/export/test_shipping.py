@@ -15,7 +15,7 @@ import transformers as hf
 from scoring.tiny_scorers import causal_tokenizer
 from server_watch import watched
 from serving.reference_client import infer
-from serving.repositories import another_python, config_of, record_of, serving
+from serving.repositories import QUICKLY, another_python, config_of, record_of, serving
 from text.tiny_checkpoints import save_checkpoint, save_decoder, sentence, wordpiece_tokenizer
 
 from fastnn_client import FastNNClient, LocalTriton, export_model, predict
@@ -60,7 +60,7 @@ def served(tmp_path_factory):
     export_model(root / "encoder", models, hidden_states=[-1, 1])
     for model in local.values():
         model.requires_grad_(False)
-    with watched(LocalTriton(models)) as server:
+    with watched(LocalTriton(models, **QUICKLY)) as server:
         yield server, models, local
 
 

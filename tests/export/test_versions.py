@@ -10,7 +10,7 @@ import pytest
 import transformers as hf
 from PIL import Image
 from server_watch import watched
-from serving.repositories import SAMPLES, copy_sample, edit_config
+from serving.repositories import QUICKLY, SAMPLES, copy_sample, edit_config
 from text.tiny_checkpoints import byte_level_tokenizer, save_checkpoint, wordpiece_tokenizer
 
 from fastnn_client import FastNNClient, InputError, LocalTriton, export_model, predict
@@ -112,7 +112,7 @@ def served(tmp_path_factory):
     shutil.copytree(models / "runs/2", shutil.copytree(models / "old2", models / "copied") / "2")
     expected["copied", 2] = expected["runs", 2]
 
-    with watched(LocalTriton(models.rename(root / "moved"))) as server:
+    with watched(LocalTriton(models.rename(root / "moved"), **QUICKLY)) as server:
         yield root, server, expected
 
 

@@ -19,6 +19,8 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 import fastnn_client
 
 BUNDLED = Path(fastnn_client.__file__).with_name("model_repository")
+# Or Triton starts each model twice, the first time to ask about its config.
+QUICKLY = {"server_args": ["--disable-auto-complete-config"]}
 SAMPLES = Path(__file__).parents[1] / "export"
 
 

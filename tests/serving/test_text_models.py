@@ -12,11 +12,11 @@ import transformers as hf
 from PIL import Image
 from serving.picture_server import picture_server
 from serving.reference_client import eventually, is_working, stream, stream_http
-from serving.repositories import copy_bundled
+from serving.repositories import QUICKLY, copy_bundled
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tritonclient.utils import InferenceServerException
 
-from fastnn_client import FastNNClient, LocalTriton
+from fastnn_client import FastNNClient, FastNNError, LocalTriton
 
 PROMPT = "Once upon a time"
 COUNTS = ("return_finish_reason", "return_num_input_tokens", "return_num_output_tokens")
@@ -110,7 +110,7 @@ def tiny(tmp_path_factory):
     ):
         save(root / name)
         copy_bundled("llm", root / "models" / name, root / name)
-    with LocalTriton(root / "models") as server:
+    with LocalTriton(root / "models", **QUICKLY) as server:
         yield server, root
 
 
@@ -137,6 +137,22 @@ def test_the_tokenizers_end_token_and_special_stops_end_a_text(tiny, prompt, sto
     with FastNNClient(tiny[0].grpc_url, "talker") as client:
         answer = client.generate(prompt, stop=stop)
         assert ("".join(answer).split(), answer.finish_reason) == (words.split(), reason)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"architectures": ["OwnForCausalLM"]}, "is a OwnForCausalLM, which transformers does not"),
+        ({"num_hidden_layers": 3}, "lacks the weights model.layers.2"),
+    ],
+)
+def test_a_checkpoint_that_would_run_as_another_model_is_refused(change, message, tmp_path):
+    tiny_checkpoint(tmp_path / "c")
+    config = tmp_path / "c/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(FastNNError, match=message):
+        LocalTriton(copy_bundled("llm", tmp_path / "models/llm", tmp_path / "c").parent).start()
 
 
 def test_min_tokens_holds_back_the_end(tiny):
