@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from fastnn_client._binding.devices import cast_on_device, finish_copies, lies_o
 from fastnn_client._binding.shape_fitting import Shape, fit_shapes, fits, reshape
 from fastnn_client._errors import InputError
 from fastnn_client._protocol.messages import Reply, Tensor
-from fastnn_client._protocol.served_model import ServedModel
+from fastnn_client._protocol.served_model import ServedModel, VersionRecord, read_record
 from fastnn_client._protocol.spec import TensorSpec
 
 _log = logging.getLogger("fastnn_client")
@@ -48,6 +49,10 @@ class Binder:
             raise InputError("output_names must leave every output with one name of its own")
         self._model_output_names = output_names
         self._output_types = {output.name: output.datatype for output in spec.outputs}
+        self._record = VersionRecord()
+        with suppress(InputError):  # a damaged record is no reason to refuse a request
+            version = model.model_version or "".join(spec.versions[-1:])
+            self._record = read_record(spec.parameters, version)
         self._warned = False
         self._fitted: dict[Any, tuple[list[Shape], int | None, bool]] = {}
 
@@ -64,8 +69,10 @@ class Binder:
         chosen = self._by_position(values) if isinstance(values, tuple) else self._by_name(values)
         if len(chosen) < len(self.spec.inputs):
             self._check_missing(chosen, values)
-        if not isinstance(values, tuple) and _MASK in values and _MASK not in self._by_key:
-            self._check_not_padded(values[_MASK])
+        if not isinstance(values, tuple):
+            self._record.refuse_absent_inputs(values, self.spec.name)
+            if _MASK in values and _MASK not in self._by_key:
+                self._check_not_padded(values[_MASK])
         names, tensors, given = [], [], []
         for declared in self.spec.inputs:
             if declared.name in chosen:

@@ -75,8 +75,6 @@ class ServedModule(torch.nn.Module):
         batch = self._batch(args, kwargs)
         served = self.client.request(batch)
         record = served._model.record if served._model else VersionRecord()
-        if isinstance(batch, Mapping):
-            record.refuse_absent_inputs(batch, self.client.model_name)
         theirs = self.client.output_names
         values = {
             name: value.squeeze(-1) if theirs.get(name, name) in record.added_axis else value

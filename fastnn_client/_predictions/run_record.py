@@ -19,6 +19,7 @@ FINGERPRINTS = "fingerprints"  # the key for their format, which release 0.2 did
 
 _DIGEST = re.compile("[0-9a-f]{16}")
 _NORMALIZERS = {"english": "_normalize_english", "basic": "_normalize_basic"}  # by their 0.2 names
+_UNRECORDED = {"activation": None, "similarity": "cosine"}  # 0.2 knew only these
 _HIDDEN = "(hidden)"
 _DECIDE_NOTHING = ("trust_remote_code", "headers", "request_id")
 _OUR_OWN = ("scored", "output", "keep", "input_names", "output_names")
@@ -79,6 +80,7 @@ class RunRecord:
             theirs.pop("tokenizer", None)
         if theirs.get("bleu_tokenizer") == "13a":  # then the default
             theirs["bleu_tokenizer"] = None
+        theirs = {k: v for k, v in _UNRECORDED.items() if k in ours} | theirs
         for name, value in self._options.items():
             known = theirs.get(name)
             is_new = known is None and (name in self._named or isinstance(value, str))
@@ -86,7 +88,7 @@ class RunRecord:
                 ours[name] = self._saved(name, digest_format_1(_object_content(value)))
             elif name == "normalizer" and _DIGEST.fullmatch(str(known)):
                 ours[name] = digest_format_1(_NORMALIZERS.get(value, "str"))
-            elif is_new and name not in _OUR_OWN:
+            elif is_new and name not in (*_OUR_OWN, *_UNRECORDED):
                 ours.pop(name)
                 theirs.pop(name, None)
             elif isinstance(value, Mapping) and isinstance(known, dict):

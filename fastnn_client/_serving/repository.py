@@ -4,6 +4,7 @@ import ast
 import difflib
 import hashlib
 import logging
+import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
@@ -157,6 +158,11 @@ def _config_to_show(model: Model, device: Device, allow_image_urls: bool) -> Mod
     config = read_config(model.folder)
     if allow_image_urls and "allow_image_urls" in config.parameters:
         config.parameters["allow_image_urls"].string_value = "true"
+    if os.path.isdir(named := model.parameters.get(CHECKPOINT_PARAMETER, "")):  # noqa: PTH112
+        from fastnn_client._generation.prompts import TEMPLATE_PARAMETER, template_digest
+
+        if config.model_transaction_policy.decoupled:
+            config.parameters[TEMPLATE_PARAMETER].string_value = template_digest(named)
     device.place(model.folder.name, config, model.backend, model.imports)
     if FORMAT_PARAMETER in config.parameters:
         records, parameters = version_records(model.folder, config), parameters_of(config)

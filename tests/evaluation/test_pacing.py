@@ -3,13 +3,14 @@
 import heapq
 import random
 from collections import deque
-from itertools import pairwise, product
+from itertools import pairwise, product, repeat
 
 import pytest
 
-from fastnn_client import ServerError, evaluate, predict
+from fastnn_client import ModelSpec, ServerError, TensorSpec, evaluate, predict
 from fastnn_client._clients.pacing import Load, Pacer
 from fastnn_client.processors import TextClassificationProcessor, TokenizedProcessor
+from fastnn_client.testing import fake_client
 
 # Seconds for a call and for 1,024 tokens, the way there and back, and the model's instances.
 SERVERS = {
@@ -114,6 +115,22 @@ def test_a_given_size_is_neither_raised_nor_lowered(served):
         assert 550 < max(int(result.seen[1]) for result in results) <= 600
         with pytest.raises(ServerError, match="out of memory"):
             predict(client, ROWS, TokenizedProcessor(), batch_tokens=900, progress=False)
+
+
+def test_a_model_that_dies_of_a_larger_request_is_blamed_on_that():
+    sizes = []
+
+    def mortal(input_ids):
+        sizes.append(input_ids.numel())
+        if max(sizes) > 1024:
+            raise RuntimeError("the model's process is gone")
+        return input_ids[:, :1]
+
+    ports = {"inputs": ("input_ids", (-1, -1)), "outputs": ("first", (-1, 1))}
+    tensors = {side: (TensorSpec(name, "INT64", shape),) for side, (name, shape) in ports.items()}
+    client = fake_client(mortal, ModelSpec("mortal", max_batch_size=1024, **tensors), retries=1)
+    with pytest.raises(ServerError, match="had enlarged that request.*--batch-tokens"):
+        predict(client, repeat([2] * 32), TokenizedProcessor())
 
 
 def test_a_row_that_always_fails_is_named_alone(served):

@@ -167,8 +167,9 @@ def test_an_input_that_was_not_exported_is_refused_and_other_keys_are_left_out(e
     x = torch.rand(3, 4)
     with FastNNClient(exported[1].http_url, "pool") as client:
         torch.testing.assert_close(client.as_module()(x=x, mask=None, note=x), x.sum(1))
-        with pytest.raises(InputError, match="without the input mask.*example="):
-            client.as_module()(x=x, mask=x)
+        for call in client.request, lambda batch: client.as_module()(**batch):
+            with pytest.raises(InputError, match="without the input mask.*example="):
+                call({"x": x, "mask": x})
 
 
 def test_a_metric_gets_one_number_a_row_as_the_module_gave_it(exported):

@@ -77,6 +77,7 @@ def save_talker(folder):
     words = ["a", "b", "c", "d", "<turn>", "<end>"]
     tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "d"))
     special = {"eos_token": "<end>", "additional_special_tokens": ["<turn>"]}
+    special["chat_template"] = "{{ messages[0].content }}"
     hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
     sizes = {"hidden_size": 6, "num_attention_heads": 1, "num_hidden_layers": 1}
     model = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=6, eos_token_id=None, **sizes))
@@ -137,6 +138,11 @@ def test_the_tokenizers_end_token_and_special_stops_end_a_text(tiny, prompt, sto
     with FastNNClient(tiny[0].grpc_url, "talker") as client:
         answer = client.generate(prompt, stop=stop)
         assert ("".join(answer).split(), answer.finish_reason) == (words.split(), reason)
+
+
+def test_a_local_checkpoint_chats_with_its_own_template(tiny):
+    with FastNNClient(tiny[0].grpc_url, "talker") as client:
+        assert "".join(client.generate([{"role": "user", "content": "a"}])).split() == ["b", "c"]
 
 
 @pytest.mark.full

@@ -120,6 +120,16 @@ def test_an_evaluation_refuses_other_options(connect, release, name):
         evaluation_of(name).run(connect, options=OTHER_OPTIONS[name], **keywords)
 
 
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [("classes.jsonl", {"activation": "none"}), ("embeddings.jsonl", {"similarity": "dot"})],
+)
+def test_an_option_that_a_release_lacked_must_be_as_it_was_then(connect, name, option):
+    keywords = {"predictions": fetch("0.2.0", name), "resume": True}
+    with pytest.raises(InputError, match=f"cannot resume.*option {min(option)}"):
+        evaluation_of(name).run(connect, options=option, **keywords)
+
+
 @stored(SCORED)
 def test_fastnn_eval_resumes_to_the_score_of_an_unbroken_run(fastnn, server, release, name):
     command, url = COMMANDS[name], server.grpc_url
