@@ -11,6 +11,7 @@ _LARGEST_REQUEST_BYTES = 16 * 2**20  # with its reply
 _MOST_BYTES_IN_FLIGHT = 128 * 2**20
 _TRIAL_REQUESTS = 6
 _TRIAL_SECONDS = 0.1
+_CLOSE_REQUESTS, _CLOSE_SECONDS = 16, 1
 _WORTHWHILE_GAIN = 1.1
 _PLAIN_GAIN = 1.4  # which one round of requests is enough to show
 _HARMLESS_LOSS = 0.97
@@ -60,13 +61,14 @@ class _Trial:
     work: float = 0.0
     waited: float = 0.0
     slowest: float = 0.0
+    stall: float = 0.0  # the caller's worst, as for a garbage collection, which does not count
     shortest_gap: float = math.inf  # between two replies
     nbytes: int = 0
     could_grow: bool = False
 
     @property
     def throughput(self) -> float:
-        return self.work / self.elapsed or math.ulp(0)
+        return self.work / max(self.elapsed - self.stall, 1e-9) or math.ulp(0)
 
     @property
     def took_turns(self) -> bool:
@@ -168,7 +170,10 @@ class Pacer:
         if trial is None:
             self._trial = _Trial(began=now)
             return
-        trial.shortest_gap = min(trial.shortest_gap, now - trial.began - trial.elapsed)
+        gap = now - trial.began - trial.elapsed
+        trial.shortest_gap = min(trial.shortest_gap, gap)
+        if trial.requests:
+            trial.stall = max(trial.stall, gap - max(waited, trial.elapsed / trial.requests))
         trial.elapsed = now - trial.began
         trial.requests += 1
         trial.work += load.work
@@ -179,6 +184,8 @@ class Pacer:
         # Replies may come in bursts, so only whole rounds are counted.
         whole_rounds = trial.requests % self.concurrency == 0
         is_long = trial.requests >= _TRIAL_REQUESTS and trial.elapsed >= _TRIAL_SECONDS
+        if self._kept:  # a run's sorted requests differ, so a close call takes a window of them
+            is_long &= trial.requests >= _CLOSE_REQUESTS or trial.elapsed > _CLOSE_SECONDS
         is_plain = trial.elapsed >= _TRIAL_SECONDS / 4 and trial.throughput > self._to_beat
         if whole_rounds and (is_long or is_plain):
             self._trial = _Trial(began=now)
