@@ -1,10 +1,12 @@
 """What the client itself costs: its Python thread, its workers, and a call for one text."""
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,7 +24,6 @@ def _our_thread(url: str) -> Operation:
     from fastnn_client import FastNNClient, predict
 
     client, processor, texts = FastNNClient(url, "free"), _classifier(), sentences()
-    predict(client, texts[:64], processor, progress=False)
     return _timing_the_thread(lambda: predict(client, texts, processor, progress=False))
 
 
@@ -38,11 +39,22 @@ def _bare_thread(url: str) -> Operation:
 
 
 def _timing_the_thread(work: Operation) -> Operation:
-    def run() -> Noted:
-        began = time.thread_time()
-        work()
-        return Noted([[0]], {_THREAD_FIGURE: 1e6 * (time.thread_time() - began) / len(sentences())})
+    """Counts the threads that the work starts too, as they share Python's lock."""
 
+    def python_seconds(native: list[Path]) -> float:
+        spent = (int((task / "schedstat").read_text().split()[0]) for task in native)
+        return time.process_time() - sum(spent) / 1e9
+
+    def run() -> Noted:
+        ours = {str(thread.native_id) for thread in threading.enumerate()}
+        native = [task for task in Path("/proc/self/task").iterdir() if task.name not in ours]
+        began = python_seconds(native)
+        work()
+        return Noted(
+            [[0]], {_THREAD_FIGURE: 1e6 * (python_seconds(native) - began) / len(sentences())}
+        )
+
+    work()  # which starts the tokenizer's own threads
     return run
 
 

@@ -92,7 +92,7 @@ TARGETS = [
     ),
     Target(
         "python_thread",
-        "The Python thread's time for a text, over a bare call's",
+        "The Python threads' time for a text, over a bare call's",
         "thread us a text",
         "ours",
         "a bare call",

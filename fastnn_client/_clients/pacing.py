@@ -1,8 +1,9 @@
 """Finds how large requests should be, and how many to keep in flight, from their throughput."""
 
+import gc
 import math
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 _SLOW_SECONDS = 0.25  # for an answer
@@ -11,7 +12,7 @@ _LARGEST_REQUEST_BYTES = 16 * 2**20  # with its reply
 _MOST_BYTES_IN_FLIGHT = 128 * 2**20
 _TRIAL_REQUESTS = 6
 _TRIAL_SECONDS = 0.1
-_CLOSE_REQUESTS, _CLOSE_SECONDS = 16, 1
+_CLOSE_REQUESTS, _CLOSE_SECONDS = 16, 0.3
 _WORTHWHILE_GAIN = 1.1
 _PLAIN_GAIN = 1.4  # which one round of requests is enough to show
 _HARMLESS_LOSS = 0.97
@@ -51,6 +52,10 @@ class _Setting:
         self.value = min(self.value, most)
 
 
+def _full_collections() -> int:
+    return int(gc.get_stats()[-1]["collections"])
+
+
 @dataclass
 class _Trial:
     """The requests that were answered under one setting."""
@@ -61,14 +66,15 @@ class _Trial:
     work: float = 0.0
     waited: float = 0.0
     slowest: float = 0.0
-    stall: float = 0.0  # the caller's worst, as for a garbage collection, which does not count
+    collections: int = field(default_factory=_full_collections)
+    is_repeat: bool = False
     shortest_gap: float = math.inf  # between two replies
     nbytes: int = 0
     could_grow: bool = False
 
     @property
     def throughput(self) -> float:
-        return self.work / max(self.elapsed - self.stall, 1e-9) or math.ulp(0)
+        return self.work / self.elapsed or math.ulp(0)
 
     @property
     def took_turns(self) -> bool:
@@ -170,10 +176,7 @@ class Pacer:
         if trial is None:
             self._trial = _Trial(began=now)
             return
-        gap = now - trial.began - trial.elapsed
-        trial.shortest_gap = min(trial.shortest_gap, gap)
-        if trial.requests:
-            trial.stall = max(trial.stall, gap - max(waited, trial.elapsed / trial.requests))
+        trial.shortest_gap = min(trial.shortest_gap, now - trial.began - trial.elapsed)
         trial.elapsed = now - trial.began
         trial.requests += 1
         trial.work += load.work
@@ -188,8 +191,11 @@ class Pacer:
             is_long &= trial.requests >= _CLOSE_REQUESTS or trial.elapsed > _CLOSE_SECONDS
         is_plain = trial.elapsed >= _TRIAL_SECONDS / 4 and trial.throughput > self._to_beat
         if whole_rounds and (is_long or is_plain):
-            self._trial = _Trial(began=now)
-            self._search.send(trial)
+            # One full garbage collection takes as long as a quick trial.
+            is_spoilt = trial.collections != _full_collections() and not trial.is_repeat
+            self._trial = _Trial(began=now, is_repeat=is_spoilt and trial.elapsed < 1)
+            if not self._trial.is_repeat:
+                self._search.send(trial)
 
     def _searches(self) -> Generator[None, _Trial, None]:
         rest = _FIRST_REST

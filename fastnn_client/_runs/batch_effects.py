@@ -42,7 +42,8 @@ async def depends_on_batch(
         order = order[lengths[order] == np.bincount(lengths).argmax()]
     if len(order) < 2:
         return False
-    chosen = np.array([order[0], *order[1:][-min(_ROWS_ALONE, budget.most_rows - 1) :]])
+    alone = 1 if known is not None and _is_same(known, model) else _ROWS_ALONE
+    chosen = np.array([order[0], *order[1:][-min(alone, budget.most_rows - 1) :]])
     depends = False
     try:
         depends = await _differ(Rows(window.columns, chosen), caller, model, send)
