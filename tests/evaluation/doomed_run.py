@@ -3,7 +3,7 @@
 import resource
 import signal
 
-from fastnn_client import evaluate
+from fastnn_client import evaluate, evaluate_retrieval
 
 
 def run(client, examples, processor, path, size=None):
@@ -13,4 +13,5 @@ def run(client, examples, processor, path, size=None):
         resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
     # One row at a time, so that no output depends on where the run was cut.
     options = {"predictions": path, "resume": True, "batch_tokens": 1, "concurrency": 1}
-    return evaluate(client, examples, processor, progress=False, **options)
+    score = evaluate_retrieval if processor.task == "retrieval" else evaluate
+    return score(client, examples, processor, progress=False, **options)

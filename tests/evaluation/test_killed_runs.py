@@ -1,5 +1,6 @@
 """Every task that has scores, killed five times and resumed, ends as an unbroken run does."""
 
+import json
 import multiprocessing
 import random
 import signal
@@ -44,6 +45,12 @@ EXAMPLES = {
         "tags": random.Random(n).choices(tiny.TAGS, k=2 + n % 9),
     },
     "embedding": lambda n: {"text": words(n), "text_pair": words(n + 1), "label": n % 5},
+    "reranking": lambda n: {
+        "query": words(n),
+        "candidates": [words(n + 1), words(n + 2), words(n + 3)],
+        "grades": [n % 3, 1, 0],
+    },
+    "retrieval": lambda n: {"_id": f"q{n}", "text": words(n)},
     "image-classification": patch,
     "object-detection": patch,
     "text-generation": lambda n: {"prompt": words(n), "reference": words(n - n % 2)},
@@ -53,6 +60,17 @@ EXAMPLES = {
         "text": "a b",
     },
 }
+MODEL_OF = {"text-generation": "vllm", "retrieval": "embedding"}
+
+
+def as_collection(queries, folder):
+    corpus = [{"_id": f"d{n}", "text": words(n + COUNT)} for n in range(20)]
+    (folder / "qrels").mkdir(parents=True)
+    for name, lines in ("queries", queries), ("corpus", corpus):
+        (folder / f"{name}.jsonl").write_text("".join(f"{json.dumps(one)}\n" for one in lines))
+    grades = "".join(f"q{n}\td{n % 20}\t1\n" for n in range(COUNT))
+    (folder / "qrels/test.tsv").write_text(f"query-id\tcorpus-id\tscore\n{grades}")
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +82,7 @@ def server(tmp_path_factory):
         ("text-classification", "BertForSequenceClassification", tiny.SENTIMENTS),
         ("token-classification", "BertForTokenClassification", tiny.TAGS),
         ("embedding", "BertModel", None),
+        ("reranking", "BertForSequenceClassification", ["score"]),
     ]:
         tiny.save_checkpoint(folder / task, kind, labels)
         export_model(folder / task, repository, format="torchscript")
@@ -92,12 +111,14 @@ def server(tmp_path_factory):
 
 @pytest.mark.parametrize("task", sorted(TASKS.keys() - {None, "text-to-speech"}))
 def test_five_kills_change_nothing(server, tmp_path, task):
-    client = FastNNClient(server.grpc_url, "vllm" if task == "text-generation" else task)
+    client = FastNNClient(server.grpc_url, MODEL_OF.get(task, task))
     if task == "object-detection":
         processor = processors.ObjectDetectionProcessor(None, labels=COLOURS)
     else:
         processor = TASKS[task].from_client(client)
     examples, path = list(map(EXAMPLES[task], range(COUNT))), tmp_path / "killed.jsonl"
+    if task == "retrieval":
+        examples = as_collection(examples, tmp_path / "collection")
     whole = doomed_run.run(client, examples, processor, tmp_path / "whole.jsonl")
 
     context = multiprocessing.get_context("forkserver")
