@@ -162,7 +162,10 @@ def _check_scores(
             with blame(example, index):
                 processor.target(processor.as_example(example))
         except UnknownLabel as error:
-            raise InputError(f"{error}; rename it with --label-map OLD=NEW") from None
+            advice = "rename it with --label-map OLD=NEW"
+            if getattr(getattr(processor, "labels", None), "are_placeholders", False):
+                advice = """name the model's in that order: --option 'labels=["first","second"]'"""
+            raise InputError(f"{error}; {advice}") from None
         except MissingKey:
             if index or not against:
                 raise

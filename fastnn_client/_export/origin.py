@@ -63,12 +63,15 @@ class Origin:
                 f"the config.json of {self.checkpoint} names no class of model: "
                 f"give --task, one of {', '.join(TASKS)}"
             )
+        raise self.without_task()
+
+    def without_task(self) -> InputError:
         advice = "Load it in Python, and give the model to export_model"
         for task in TASKS:
             head = processor_class(task).head
             if head.name == task and self.architecture.endswith(head.unused_heads):
                 advice = f"With --task {task} it is used without its head"
-        raise InputError(
+        return InputError(
             f"{self.checkpoint} is a {self.architecture}, which is not supported: no task is for "
             f"that class of model. {advice}"
         )

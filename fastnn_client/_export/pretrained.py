@@ -35,7 +35,7 @@ def load_model(
 def load_weights(origin: Origin, task: str, trust_remote_code: bool) -> torch.nn.Module:
     """Load a checkpoint in FP32 and eval mode. It must have just the weights that the class has."""
     require_known_class(origin, trust_remote_code)
-    checkpoint = origin.checkpoint
+    checkpoint, head = origin.checkpoint, processor_class(task).head
     try:
         with without_load_report():
             model, report = _load(origin, task, trust_remote_code)
@@ -44,9 +44,10 @@ def load_weights(origin: Origin, task: str, trust_remote_code: bool) -> torch.nn
             raise InputError(f"{checkpoint} {NEEDS_CODE}") from None
         reason = str(error).strip().partition("\nModel type should be")[0]
         if reason.startswith("Unrecognized configuration class"):
+            if head.suits(origin.facts):  # only by its name, as a classifier of audio does
+                raise origin.without_task() from error
             reason = f"it is a {origin.architecture}, which is not supported for that task"
         raise InputError(f"{checkpoint} could not be loaded for {task}: {reason}") from error
-    head = processor_class(task).head
     unused = head.unused_weights
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
         raise InputError(

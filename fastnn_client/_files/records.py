@@ -119,7 +119,7 @@ class ExampleBuilder:
         for role in self._may_be_empty if unlabelled and not options.needs_label else ():
             if (text := values[role]) is None or (isinstance(text, str) and not text.strip()):
                 values[role] = Blank(text or "")
-                options.note(f"the {role} is empty, and goes to the model so", source=source)
+                options.note(f"the {role} is empty, and is sent as it is", source=source)
         if wanted.whole_row:
             values["row"] = self._whole_row(cells)
         example.update(options.processor.read_row(values, self._reader))

@@ -180,3 +180,10 @@ def test_the_sample_with_the_bundled_model():
     assert report["examples"] == 24
     assert report["metrics"]["f1"] > 90
     assert "Loading weights" not in run.stderr
+
+
+def test_an_unknown_label_names_the_shortest_way_out(fastnn, reviews, make_checkpoint):
+    other = make_checkpoint("ForSequenceClassification", ("bad", "good"))
+    assert "--label-map OLD=NEW" in fastnn("eval", reviews[0], "--model", other).err
+    unnamed = make_checkpoint("ForSequenceClassification", ("LABEL_0", "LABEL_1"))
+    assert "--option 'labels=[" in fastnn("eval", reviews[0], "--model", unnamed).err

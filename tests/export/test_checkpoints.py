@@ -247,6 +247,12 @@ def test_a_head_that_was_never_trained_is_refused(tmp_path):
     assert outputs_of(folder)[0] == "last_hidden_state"
 
 
+def test_a_classifier_of_audio_is_not_taken_for_one_of_text(tmp_path):
+    hf.Wav2Vec2Config(architectures=["Wav2Vec2ForSequenceClassification"]).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=r"no task is for that class of model\. Load it in Python"):
+        export_model(tmp_path, tmp_path / "models", name="audio")
+
+
 def test_remote_code_runs_only_when_trusted(tmp_path):
     folder, mark = tmp_path / "custom", tmp_path / "ran"
     hf.MPNetModel(hf.MPNetConfig(**TEXT | {"vocab_size": len(TOKENIZER)})).save_pretrained(folder)
