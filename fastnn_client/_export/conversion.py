@@ -104,13 +104,15 @@ def _convert(
                 leftover.unlink()
         else:
             return Converted(_ports(batches), ports, needs_cpu, run, usual)
-    reasons = map(_first_line, failures)
+    reasons = map(_cause, failures)
     reason, first = "; and by another exporter: ".join(dict.fromkeys(reasons)), failures[0]
     raise Unfaithful(f"the model could not be exported as {target.file}: {reason}") from first
 
 
-def _first_line(error: BaseException) -> str:
-    return str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
+def _cause(error: BaseException) -> str:
+    lines = str(error.__cause__ or error).strip().splitlines() or [type(error).__name__]
+    # TorchScript prints a traceback first.
+    return lines[-1 if "TorchScript interpreter" in lines[0] else 0].rstrip(".")
 
 
 def make_smaller(path: Path, precision: str, converted: Converted, batches: list[Batch]) -> float:
