@@ -1,9 +1,9 @@
 """Finds how large requests should be, and how many to keep in flight, from their throughput."""
 
-import gc
 import math
 from collections.abc import Generator
 from dataclasses import dataclass, field
+from statistics import median
 from typing import NamedTuple
 
 _SLOW_SECONDS = 0.25  # for an answer
@@ -12,8 +12,8 @@ _LARGEST_REQUEST_BYTES = 16 * 2**20  # with its reply
 _MOST_BYTES_IN_FLIGHT = 128 * 2**20
 _TRIAL_REQUESTS = 6
 _TRIAL_SECONDS = 0.1
-_CLOSE_REQUESTS, _CLOSE_SECONDS = 16, 0.3
 _WORTHWHILE_GAIN = 1.1
+_LATENCY_GAIN = 1.2  # the same, where only the latencies show it
 _PLAIN_GAIN = 1.4  # which one round of requests is enough to show
 _HARMLESS_LOSS = 0.97
 _SERVER_BOUND = 0.03  # the share of its time that the caller must wait for a change to matter
@@ -52,10 +52,6 @@ class _Setting:
         self.value = min(self.value, most)
 
 
-def _full_collections() -> int:
-    return int(gc.get_stats()[-1]["collections"])
-
-
 @dataclass
 class _Trial:
     """The requests that were answered under one setting."""
@@ -66,11 +62,19 @@ class _Trial:
     work: float = 0.0
     waited: float = 0.0
     slowest: float = 0.0
-    collections: int = field(default_factory=_full_collections)
-    is_repeat: bool = False
     shortest_gap: float = math.inf  # between two replies
     nbytes: int = 0
     could_grow: bool = False
+    loads: list[Load] = field(default_factory=list)
+
+    @property
+    def speed(self) -> float:
+        """A request's work over its latency, which the caller's own pauses hardly blur.
+
+        Only the larger half count, as a model's limit on rows may hold the others back.
+        """
+        larger = sorted(self.loads)[len(self.loads) // 2 :]
+        return median(load.work / max(load.seconds, 1e-6) for load in larger) or math.ulp(1)
 
     @property
     def throughput(self) -> float:
@@ -179,6 +183,7 @@ class Pacer:
         trial.shortest_gap = min(trial.shortest_gap, now - trial.began - trial.elapsed)
         trial.elapsed = now - trial.began
         trial.requests += 1
+        trial.loads.append(load)
         trial.work += load.work
         trial.waited += waited
         trial.slowest = max(trial.slowest, load.seconds)
@@ -187,15 +192,10 @@ class Pacer:
         # Replies may come in bursts, so only whole rounds are counted.
         whole_rounds = trial.requests % self.concurrency == 0
         is_long = trial.requests >= _TRIAL_REQUESTS and trial.elapsed >= _TRIAL_SECONDS
-        if self._kept:  # a run's sorted requests differ, so a close call takes a window of them
-            is_long &= trial.requests >= _CLOSE_REQUESTS or trial.elapsed > _CLOSE_SECONDS
         is_plain = trial.elapsed >= _TRIAL_SECONDS / 4 and trial.throughput > self._to_beat
         if whole_rounds and (is_long or is_plain):
-            # One full garbage collection takes as long as a quick trial.
-            is_spoilt = trial.collections != _full_collections() and not trial.is_repeat
-            self._trial = _Trial(began=now, is_repeat=is_spoilt and trial.elapsed < 1)
-            if not self._trial.is_repeat:
-                self._search.send(trial)
+            self._trial = _Trial(began=now)
+            self._search.send(trial)
 
     def _searches(self) -> Generator[None, _Trial, None]:
         rest = _FIRST_REST
@@ -247,7 +247,12 @@ class Pacer:
         self._to_beat = _PLAIN_GAIN * usual.throughput
         trial = yield
         self._kept, self._to_beat = None, math.inf
-        if trial.throughput >= needed * usual.throughput:
+        is_kept = trial.throughput >= needed * usual.throughput
+        # By Little's law, this is the gain in the throughput of a caller that never pauses.
+        gain = (step if setting is self._concurrency else 1) * trial.speed / usual.speed
+        if max(gain, 1 / gain) >= _LATENCY_GAIN and (gain > 1) == (step > 1):
+            is_kept = step > 1
+        if is_kept:
             return trial
         setting.value = min(old, setting.most)
         return usual

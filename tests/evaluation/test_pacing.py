@@ -24,10 +24,10 @@ SERVERS = {
 }
 
 
-def simulate(server, pacer, scale=None, seconds=120, settings=None):
+def simulate(server, pacer, scale=None, seconds=120, settings=None, pause=0, seed=0):
     """The work done in a second, and the longest wait for a reply."""
     call, per_size, distance, instances = server
-    chance, free, flying = random.Random(0), [0.0] * instances, deque()
+    chance, free, flying = random.Random(seed), [0.0] * instances, deque()
     now = work = slowest = 0.0
     while now < seconds:
         while len(flying) < pacer.concurrency:
@@ -37,6 +37,8 @@ def simulate(server, pacer, scale=None, seconds=120, settings=None):
             heapq.heappush(free, done)
             load = Load(size, done + distance / 2 - now, 1000, size < 16)
             flying.append((done + distance / 2, load, pacer.generation))
+        if pause and chance.random() < 0.1:  # as for a garbage collection
+            now += pause
         done, load, generation = flying.popleft()
         waited, now = max(done - now, 0), max(done, now)
         pacer.record(load, generation, now, waited)
@@ -69,6 +71,14 @@ def test_a_saturated_server_gets_no_long_queue():
     pacer = Pacer(2, 64, 60, sized=True)
     simulate(SERVERS["a small CPU"], pacer, seconds=3600)
     assert pacer.settled[1] <= 4
+
+
+def test_the_callers_pauses_do_not_hide_a_gain():
+    for seed in range(20):
+        pacer = Pacer(2, 64, 60, sized=True)
+        simulate(SERVERS["a distant GPU"], pacer, seconds=4, pause=0.15, seed=seed)
+        assert pacer.settled[0] == 16
+        assert pacer.settled[1] >= 4
 
 
 def test_a_short_run_on_a_busy_cpu_has_one_trial():
