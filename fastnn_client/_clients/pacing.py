@@ -3,8 +3,9 @@
 import math
 from collections.abc import Generator
 from dataclasses import dataclass, field
-from statistics import median
 from typing import NamedTuple
+
+import numpy as np
 
 _SLOW_SECONDS = 0.25  # for an answer
 _LARGEST_SCALE = 64
@@ -74,7 +75,8 @@ class _Trial:
         Only the larger half count, as a model's limit on rows may hold the others back.
         """
         larger = sorted(self.loads)[len(self.loads) // 2 :]
-        return median(load.work / max(load.seconds, 1e-6) for load in larger) or math.ulp(1)
+        speeds = [load.work / max(load.seconds, 1e-6) for load in larger]
+        return float(np.median(speeds)) or math.ulp(1)
 
     @property
     def throughput(self) -> float:
