@@ -10,6 +10,7 @@ from time import monotonic, sleep
 from typing import Protocol
 
 from fastnn_client._transports.grpc_calls import Call
+from fastnn_client._transports.worker_pools import stop_threads
 
 _TICK_SECONDS = 0.25
 _POLL_SECONDS = 0.002
@@ -55,6 +56,7 @@ class Monitor:
 
     def at_exit(self) -> None:
         """The end of the process cancels every call, so they get their grace first."""
+        stop_threads()  # or they would take an abandoned call for a lost one, and send it again
         connections = self.connections.copy()
         for connection in connections:
             for call in connection.calls.copy():

@@ -52,7 +52,7 @@ def start_thread(target: Callable[[], None], stop: Callable[[], None]) -> bool:
 
 
 @atexit.register
-def _stop_threads() -> None:
+def stop_threads() -> None:
     """A thread that is still inside torch when the interpreter goes would abort the process."""
     running, ends = _threads.copy(), monotonic() + _SECONDS_TO_EXIT
     for stop in running.values():

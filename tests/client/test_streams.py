@@ -219,8 +219,8 @@ for url in sys.argv[1:]:
     begun = [
         ticker.stream(0, parameters=long),
         iter(ticker.stream(0, parameters=long)),
-        rows.map([[[1]]] * 999),
         iter_predictions(rows, range(99999), Rows()),
+        rows.map([[[1]]] * 999, parameters={"sleep": 0.05}),  # so that some are in flight at exit
     ]
     print(len([next(iterator) for iterator in begun]), len(list(ended := ticker.stream(0))))
     os.held += [*begun, ended]
