@@ -59,14 +59,14 @@ class _Trial:
 
     began: float
     elapsed: float = 0.0
-    requests: int = 0
     work: float = 0.0
     waited: float = 0.0
-    slowest: float = 0.0
     shortest_gap: float = math.inf  # between two replies
-    nbytes: int = 0
-    could_grow: bool = False
     loads: list[Load] = field(default_factory=list)
+
+    @property
+    def slowest(self) -> float:
+        return max(load.seconds for load in self.loads)
 
     @property
     def speed(self) -> float:
@@ -85,7 +85,7 @@ class _Trial:
     @property
     def took_turns(self) -> bool:
         """Whether a slow server worked through a queue. Replies from afar come in bursts."""
-        is_even = self.shortest_gap > 0.4 * self.elapsed / self.requests
+        is_even = self.shortest_gap > 0.4 * self.elapsed / len(self.loads)
         return is_even and self.slowest > _SLOW_SECONDS
 
 
@@ -184,16 +184,12 @@ class Pacer:
             return
         trial.shortest_gap = min(trial.shortest_gap, now - trial.began - trial.elapsed)
         trial.elapsed = now - trial.began
-        trial.requests += 1
         trial.loads.append(load)
         trial.work += load.work
         trial.waited += waited
-        trial.slowest = max(trial.slowest, load.seconds)
-        trial.nbytes = max(trial.nbytes, load.nbytes)
-        trial.could_grow |= load.could_grow
         # Replies may come in bursts, so only whole rounds are counted.
-        whole_rounds = trial.requests % self.concurrency == 0
-        is_long = trial.requests >= _TRIAL_REQUESTS and trial.elapsed >= _TRIAL_SECONDS
+        whole_rounds = len(trial.loads) % self.concurrency == 0
+        is_long = len(trial.loads) >= _TRIAL_REQUESTS and trial.elapsed >= _TRIAL_SECONDS
         is_plain = trial.elapsed >= _TRIAL_SECONDS / 4 and trial.throughput > self._to_beat
         if whole_rounds and (is_long or is_plain):
             self._trial = _Trial(began=now)
@@ -249,11 +245,13 @@ class Pacer:
         self._to_beat = _PLAIN_GAIN * usual.throughput
         trial = yield
         self._kept, self._to_beat = None, math.inf
-        is_kept = trial.throughput >= needed * usual.throughput
+        by_clock = trial.throughput >= needed * usual.throughput
         # By Little's law, this is the gain in the throughput of a caller that never pauses.
         gain = (step if setting is self._concurrency else 1) * trial.speed / usual.speed
-        if max(gain, 1 / gain) >= _LATENCY_GAIN and (gain > 1) == (step > 1):
-            is_kept = step > 1
+        if step > 1:
+            is_kept = by_clock or gain >= _LATENCY_GAIN
+        else:
+            is_kept = by_clock and 1 / gain < _LATENCY_GAIN
         if is_kept:
             return trial
         setting.value = min(old, setting.most)
@@ -264,11 +262,12 @@ class Pacer:
         # A busy caller gains nothing from a longer queue, but does from fewer requests.
         if setting is self._concurrency and usual.waited < _SERVER_BOUND * usual.elapsed:
             return 1
-        nbytes = max(usual.nbytes, 1)
+        nbytes = max(1, *(load.nbytes for load in usual.loads))
         limits = [
             self._timeout / 2 / max(usual.slowest, 1e-6),
             _MOST_BYTES_IN_FLIGHT / (nbytes * self.concurrency),
         ]
         if setting is self._scale:
-            limits.append(_LARGEST_REQUEST_BYTES / nbytes if usual.could_grow else 1)
+            could_grow = any(load.could_grow for load in usual.loads)
+            limits.append(_LARGEST_REQUEST_BYTES / nbytes if could_grow else 1)
         return min(setting.most / setting.value, math.floor(min(limits)))
